@@ -1,0 +1,64 @@
+"""The GPU and host memory of a Ray cluster as one prefix cache for LLM engines.
+
+The names in `__all__` and those in `kvcluster.engines` are public; all else may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kvcluster.client.cluster import Cluster
+    from kvcluster.client.lookup import Lookup
+    from kvcluster.client.worker import Worker
+    from kvcluster.config.schema import Config
+    from kvcluster.deploy.entry import connect, deploy, down, local
+    from kvcluster.errors import KVClusterError
+    from kvcluster.keys.request import Request
+    from kvcluster.model.spec import ModelSpec
+    from kvcluster.transfer.paged import PagedKV
+else:
+    # The first import of a subpackage binds its name here, which would hide the function
+    # `deploy`. Get that import over with, and unbind it.
+    import_module("kvcluster.deploy")
+    del globals()["deploy"]
+
+__all__ = [
+    "Cluster",
+    "Config",
+    "KVClusterError",
+    "Lookup",
+    "ModelSpec",
+    "PagedKV",
+    "Request",
+    "Worker",
+    "connect",
+    "deploy",
+    "down",
+    "local",
+]
+
+# Loaded on first use, so that a scheduler or `kvcluster --help` never pays for Ray or torch.
+_HOMES = {
+    "Cluster": "client.cluster",
+    "Config": "config.schema",
+    "KVClusterError": "errors",
+    "Lookup": "client.lookup",
+    "ModelSpec": "model.spec",
+    "PagedKV": "transfer.paged",
+    "Request": "keys.request",
+    "Worker": "client.worker",
+    "connect": "deploy.entry",
+    "deploy": "deploy.entry",
+    "down": "deploy.entry",
+    "local": "deploy.entry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kvcluster' has no attribute {name!r}")
+    return getattr(import_module(f"kvcluster.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""A deployment's settings, and the files that hold them."""

@@ -1,0 +1,87 @@
+"""Reads a config from a YAML or JSON file, or from a mapping."""
+
+import os
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from kvcluster.config.schema import Config
+from kvcluster.errors import ConfigError
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def load_config(source: ConfigSource) -> Config:
+    """Raises `ConfigError` with one line that names the file, the key and the cause."""
+    if isinstance(source, Config):
+        return source
+    if isinstance(source, Mapping):
+        return _validate(source, "config")
+    return _validate(_read(Path(source)), os.fspath(source))
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value} is set twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    if path.suffix.lower() == ".json":
+        content = content.replace(b"\t", b" ")  # the one part of JSON that YAML does not admit
+    try:
+        settings = yaml.load(content, _UniqueKeyLoader)
+    except yaml.MarkedYAMLError as error:
+        # The error's own text quotes the line, which may hold a password.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise ConfigError(f"{path} is not YAML or JSON in UTF-8 or UTF-16") from None
+    if settings is None:
+        raise ConfigError(f"{path} is empty")
+    if not isinstance(settings, Mapping):
+        raise ConfigError(f"{path} must hold `key: value` settings")
+    return settings
+
+
+def _validate(settings: Mapping[str, Any], origin: str) -> Config:
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        raise ConfigError(f"{origin}: {'; '.join(map(_describe, error.errors()))}") from None
+
+
+def _describe(problem: ErrorDetails) -> str:
+    path = [str(part) for part in problem["loc"]]
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "extra_forbidden":
+        message = "unknown key"
+        if close := get_close_matches(path[-1], _keys_of(path[:-1]), n=1):
+            message += f"; did you mean {close[0]}?"
+    elif problem["type"] == "model_type":
+        message = f"expected a section with {', '.join(_keys_of(path))}"
+    return f"{'.'.join(path)}: {message}" if path else message
+
+
+def _keys_of(path: list[str]) -> list[str]:
+    section: type[BaseModel] = Config
+    for name in path:
+        section = type(section.model_fields[name].default)
+    return list(section.model_fields)

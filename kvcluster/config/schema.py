@@ -1,0 +1,146 @@
+"""The settings of one deployment. docs/configuration.md describes each."""
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from kvcluster.config.sizes import parse_size
+from kvcluster.config.urls import redact, with_scheme
+from kvcluster.errors import ConfigError
+
+DEFAULT_NAME = "default"
+DEFAULT_BLOCK_SIZE = 16
+DEFAULT_REDIS_URL = "redis://127.0.0.1:6379/0"
+REDIS_URL_VARIABLE = "KVCLUSTER_REDIS_URL"
+
+
+def checked_name(name: str) -> str:
+    """A deployment's name goes into Redis keys, actor names and socket names."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}", name):
+        raise ConfigError(
+            f"{name!r} is not a deployment name; use up to 48 letters, digits, '-', '_' or '.'"
+        )
+    return name
+
+
+def checked_index_url(address: str) -> str:
+    url = with_scheme(address)
+    try:
+        parts = urlsplit(url)
+        well_formed = parts.port != 0 and bool(parts.netloc or parts.path)
+    except ValueError:
+        well_formed = False
+    if not well_formed or parts.scheme not in ("redis", "rediss", "unix", "memory"):
+        raise ConfigError(
+            f"{redact(url)!r} is not a Redis address; write redis://host:port, "
+            "rediss://host:port or unix:///path, and percent-encode the password"
+        )
+    return url
+
+
+def _not_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
+Count = Annotated[int, BeforeValidator(_not_bool), Field(gt=0)]
+Seconds = Annotated[float, BeforeValidator(_not_bool), Field(gt=0, le=86_400)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, hide_input_in_errors=True, coerce_numbers_to_str=True
+    )
+
+
+class PoolConfig(_Section):
+    size: Size = 1 << 30
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+
+
+class PlacementConfig(_Section):
+    node_labels: dict[str, str] = {}
+    shards_per_node: Count = 1
+    """For shared-memory shards, and in local mode. Otherwise each GPU has one."""
+
+
+class TransferConfig(_Section):
+    nccl: bool = True
+    max_nccl_links: Count = 4
+
+
+class Timeouts(_Section):
+    index_s: Seconds = 0.2
+    call_s: Seconds = 2.0
+    pull_s: Seconds = 10.0
+    lease_s: Seconds = 30.0
+    heartbeat_s: Seconds = 1.0
+    start_s: Seconds = 120.0
+
+    @property
+    def lapse_s(self) -> float:
+        """The silence after which a shard or an engine no longer counts as live."""
+        return 5 * self.heartbeat_s
+
+    @model_validator(mode="after")
+    def _lease_outlasts_pull(self) -> Self:
+        if self.lease_s <= self.pull_s:
+            raise ValueError(f"lease_s ({self.lease_s}) must exceed pull_s ({self.pull_s})")
+        return self
+
+
+class Config(_Section):
+    version: Literal[1] = 1
+    name: Annotated[str, AfterValidator(checked_name)] = DEFAULT_NAME
+    model: str | None = None
+    revision: str | None = None
+    dtype: str | None = None
+    weights: str | None = None
+    block_size: Annotated[Count, Field(le=65_536)] = DEFAULT_BLOCK_SIZE
+    redis_url: Annotated[str, AfterValidator(checked_index_url)] = Field(
+        default_factory=lambda: os.environ.get(REDIS_URL_VARIABLE) or DEFAULT_REDIS_URL,
+        validate_default=True,
+        repr=False,
+    )
+    pool: PoolConfig = PoolConfig()
+    placement: PlacementConfig = PlacementConfig()
+    transfer: TransferConfig = TransferConfig()
+    timeouts: Timeouts = Timeouts()
+
+    @field_validator("pool", "placement", "transfer", "timeouts", mode="before")
+    @classmethod
+    def _empty_section(cls, value: Any) -> Any:
+        return {} if value is None else value  # YAML with all of a section commented out
+
+    @field_validator("revision", "weights", mode="before")
+    @classmethod
+    def _version_is_text(cls, value: Any) -> Any:
+        # YAML reads 1.10 as 1.1 and 010 as 8, which would merge two versions of the weights.
+        if value is not None and not isinstance(value, str):
+            raise ValueError("expected text; put the value in quotes")
+        return value
+
+    @model_validator(mode="after")
+    def _model_options_need_a_model(self) -> Self:
+        for field in ("revision", "dtype", "weights"):
+            if self.model is None and getattr(self, field) is not None:
+                raise ValueError(f"{field} is set but model is not")
+        return self
+
+    @field_serializer("redis_url", when_used="json")
+    def _hide_password(self, url: str) -> str:
+        return redact(url)

@@ -1,0 +1,1 @@
+"""Requests, their canonical bytes, and the hashers."""

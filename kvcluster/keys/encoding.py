@@ -1,0 +1,44 @@
+"""The canonical bytes under the running hash. docs/keys.md is the specification.
+
+A field is its tag, its length and its payload. Tags and lengths are little-endian uint32.
+"""
+
+import struct
+from enum import IntEnum
+
+KEY_FORMAT_VERSION = 1
+HASH_BYTES = 32
+FIELD_HEADER = struct.Struct("<II")
+
+
+class Tag(IntEnum):
+    # The namespace
+    VERSION = 1
+    WEIGHTS = 2
+    MODEL_TYPE = 3
+    QUANTIZATION = 4
+    DTYPE = 5
+    ROPE = 6
+    BLOCK_SIZE = 7
+    VOCAB_SIZE = 8
+    # The whole request
+    NAMESPACE = 32
+    SALT = 33
+    # One block
+    TOKENS = 64
+    # A rank's slice
+    LAYOUT = 96
+    LAYERS = 97
+    HEADS = 98
+
+
+def field(tag: Tag, payload: bytes) -> bytes:
+    return FIELD_HEADER.pack(tag, len(payload)) + payload
+
+
+def text_field(tag: Tag, text: str) -> bytes:
+    return field(tag, text.encode("utf-8", "surrogatepass"))
+
+
+def numbers_field(tag: Tag, *numbers: int) -> bytes:
+    return field(tag, struct.pack(f"<{len(numbers)}I", *numbers))

@@ -1,0 +1,54 @@
+"""What determines an engine's KV apart from the request."""
+
+import hashlib
+from dataclasses import dataclass
+
+from kvcluster.errors import ModelError
+from kvcluster.keys.encoding import KEY_FORMAT_VERSION, Tag, numbers_field, text_field
+from kvcluster.model.spec import ModelSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Namespace:
+    """Complete for hashing: a scheduler reads one from the registry and needs no model."""
+
+    weights: str
+    model_type: str
+    quantization: str
+    dtype: str
+    rope: str
+    block_size: int
+    vocab_size: int | None
+    max_stable_tokens: int | None = None
+    """Only refuses requests, so it is not hashed."""
+
+    @classmethod
+    def of(cls, model: ModelSpec, block_size: int) -> "Namespace":
+        if not model.weights:
+            raise ModelError(
+                f"{model.name}: the weights are unidentified, since only a config was read; "
+                "pass weights= with a version that changes whenever they do"
+            )
+        return cls(
+            weights=model.weights,
+            model_type=model.model_type,
+            quantization=model.quantization,
+            dtype=model.dtype,
+            rope=model.rope,
+            block_size=block_size,
+            vocab_size=model.vocab_size,
+            max_stable_tokens=model.max_stable_tokens,
+        )
+
+    def digest(self) -> bytes:
+        fields = (
+            numbers_field(Tag.VERSION, KEY_FORMAT_VERSION),
+            text_field(Tag.WEIGHTS, self.weights),
+            text_field(Tag.MODEL_TYPE, self.model_type),
+            text_field(Tag.QUANTIZATION, self.quantization),
+            text_field(Tag.DTYPE, self.dtype),
+            text_field(Tag.ROPE, self.rope),
+            numbers_field(Tag.BLOCK_SIZE, self.block_size),
+            numbers_field(Tag.VOCAB_SIZE, self.vocab_size or 0),
+        )
+        return hashlib.sha256(b"".join(fields)).digest()

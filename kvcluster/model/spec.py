@@ -1,0 +1,47 @@
+"""All that kvcluster needs to know about a model."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvcluster.model.groups import LayerGroup
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """Build one with `from_hf`."""
+
+    name: str
+    """For people only: no key depends on it."""
+    model_type: str
+    groups: tuple[LayerGroup, ...]
+    vocab_size: int | None
+    dtype: str
+    """The element type of the cache."""
+    weights: str | None = None
+    """A resolved commit, a content digest or the user's version; None if only a config was read."""
+    quantization: str = ""
+    rope: str = ""
+    max_stable_tokens: int | None = None
+    """Past this length RoPE varies with the final length, so a prefix has no one KV."""
+
+    @classmethod
+    def from_hf(
+        cls,
+        source: str | os.PathLike[str] | Mapping[str, Any],
+        *,
+        revision: str | None = None,
+        dtype: object = None,
+        weights: str | None = None,
+    ) -> "ModelSpec":
+        """Reads a Hugging Face config from a hub name, a folder, a file or a dict.
+
+        `dtype` replaces the config's. `weights` names the version of the weights, in place of
+        the hub's commit or the digest of a folder's weight files. Raises `ModelError`.
+        """
+        from kvcluster.model.hf_config import describe
+        from kvcluster.model.sources import read_source
+
+        found = read_source(source, revision)
+        return describe(found.config, found.name, dtype, weights or found.identify_weights())

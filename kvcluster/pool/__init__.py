@@ -1,0 +1,1 @@
+"""Sub-pool specs, the one buffer and its views, and the allocator."""

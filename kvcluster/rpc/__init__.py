@@ -1,0 +1,1 @@
+"""Typed calls between processes on one machine."""

@@ -1,0 +1,93 @@
+"""Unix sockets in Linux's abstract namespace, which vanish with their process."""
+
+import contextlib
+import os
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+
+_CREDENTIALS = struct.Struct("3i")
+
+
+def connect_local(name: str, timeout_s: float) -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.settimeout(timeout_s)
+        sock.connect(f"\0{name}")
+        _require_own_user(sock)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+def serve_local(name: str, handle: Callable[[socket.socket], None]) -> "Acceptor":
+    def guarded(sock: socket.socket) -> None:
+        _require_own_user(sock)
+        handle(sock)
+
+    return Acceptor(socket.create_server(f"\0{name}", family=socket.AF_UNIX), guarded)
+
+
+def _require_own_user(sock: socket.socket) -> None:
+    # An abstract socket has no file permissions, so both ends ask the kernel who the other is.
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    _, uid, _ = _CREDENTIALS.unpack(credentials)
+    if 0 not in (uid, os.geteuid()) and uid != os.geteuid():
+        raise PermissionError(f"the other end runs as user {uid}, and we as {os.geteuid()}")
+
+
+class Acceptor:
+    """Handles each connection on a thread of its own, so that a stalled one harms no other."""
+
+    def __init__(self, listener: socket.socket, handle: Callable[[socket.socket], None]) -> None:
+        self._listener = listener
+        self._handle = handle
+        self._closed = False
+        self._open: set[socket.socket] = set()
+        self._thread = threading.Thread(target=self._accept, name="kvcluster-accept", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        _hang_up(self._listener)
+        self._thread.join()
+        self._listener.close()
+        for sock in list(self._open):
+            _hang_up(sock)
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                sock, _ = self._listener.accept()
+            except OSError:
+                time.sleep(0 if self._closed else 0.1)  # out of descriptors, for now
+                continue
+            self._open.add(sock)
+            threading.Thread(target=self._run, args=(sock,), daemon=True).start()
+
+    def _run(self, sock: socket.socket) -> None:
+        # A broken connection is the caller's failure to count: it sees the same error.
+        with sock, contextlib.suppress(OSError):
+            try:
+                self._handle(sock)
+            finally:
+                self._open.discard(sock)
+
+
+def _hang_up(sock: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+
+
+def receive_exactly(sock: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    view = memoryview(data)
+    while view:
+        received = sock.recv_into(view)
+        if not received:
+            raise ConnectionResetError("the other end closed the connection")
+        view = view[received:]
+    return data

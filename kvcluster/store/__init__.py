@@ -1,0 +1,1 @@
+"""A shard's contents: pages by key, leases and eviction."""

@@ -1,0 +1,198 @@
+"""A shard's pages by key. It does no I/O and takes no lock: its caller serialises calls."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+
+from kvcluster.errors import PoolError
+from kvcluster.keys.ranks import group_of
+from kvcluster.pool.allocator import Allocator, Handle
+from kvcluster.store.eviction import EvictionPolicy, LeastRecentlyUsed
+from kvcluster.store.records import Lease, LeaseId, Origin, Page
+
+
+class Store:
+    """A save is `reserve`, write, `commit`. A load is `pin`, read, `release`.
+
+    `keys` are always a chain: one request's storage keys, first block first.
+    """
+
+    def __init__(
+        self, allocator: Allocator, clock: Callable[[], float], policy: EvictionPolicy | None = None
+    ) -> None:
+        self.allocator = allocator
+        self.num_evictions = 0
+        self.pages_by_namespace: Counter[bytes] = Counter()
+        self._clock = clock
+        self._policy = LeastRecentlyUsed() if policy is None else policy
+        self._pages: dict[bytes, Page] = {}
+        self._leases: dict[LeaseId, Lease] = {}
+        self._changes: dict[bytes, bool] = {}
+
+    def __len__(self) -> int:
+        return len(self._pages)
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._pages
+
+    @property
+    def num_leases(self) -> int:
+        return len(self._leases)
+
+    def pin(self, lease_id: LeaseId, keys: Sequence[bytes], ttl_s: float) -> list[int | None]:
+        """Each key's offset, or None if it is absent. Pinning again replaces the lease.
+
+        What is read at the offsets is right only if `release` afterwards returns True.
+        """
+        found = [self._pages.get(key) for key in keys]
+        pages = [page for page in found if page is not None]
+        self._hold(pages)
+        self.release(lease_id)
+        if pages:
+            self._leases[lease_id] = Lease(pages, self._clock() + ttl_s)
+        offset = self.allocator.offset
+        return [None if page is None else offset(page.handle) for page in found]
+
+    def reserve(
+        self,
+        lease_id: LeaseId,
+        keys: Sequence[bytes],
+        origin: Origin,
+        *,
+        even_if_present: bool = False,
+    ) -> dict[int, int]:
+        """Offsets to write, by position in `keys`, for the absent pages.
+
+        It evicts but never waits: when the rest is leased, only the chain's head gets room.
+        With `even_if_present` the positions have no gaps, and `commit` discards the duplicates.
+        """
+        if lease_id in self._leases:
+            raise PoolError(f"lease {lease_id.number} is already in use")
+        chain = [None if even_if_present else self._pages.get(key) for key in keys]
+        # Held first, or room for this chain's tail could be made from its own prefix.
+        self._hold([page for page in chain if page is not None])
+        offsets = {}
+        for position, key in enumerate(keys):
+            if chain[position] is None:
+                handle = self._allocate(group_of(key))
+                if handle is None:
+                    break
+                chain[position] = Page(key, handle, origin)
+                offsets[position] = self.allocator.offset(handle)
+        self._leases[lease_id] = Lease([page for page in chain if page is not None], math.inf)
+        if not offsets:
+            self.release(lease_id)
+        return offsets
+
+    def commit(self, lease_id: LeaseId) -> bool:
+        """Makes a reservation's pages, now fully written, readable. False if it is gone."""
+        lease = self._leases.get(lease_id)
+        if lease is None:
+            return False
+        for position, page in enumerate(lease.pages):
+            if page.committed:
+                continue
+            if (twin := self._pages.get(page.key)) is not None:  # another writer was faster
+                self.allocator.free(page.handle)
+                self._hold([twin])
+                lease.pages[position] = twin
+            else:
+                page.committed, page.pins = True, 1
+                self._pages[page.key] = page
+                self.pages_by_namespace[page.origin.namespace] += 1
+                self._note_change(page.key, present=True)
+        return self.release(lease_id)
+
+    def release(self, lease_id: LeaseId) -> bool:
+        """Ends a lease and frees what it left uncommitted. True if it was held until now."""
+        lease = self._leases.pop(lease_id, None)
+        if lease is None:
+            return False
+        for page in reversed(lease.pages):
+            if not page.committed:
+                self.allocator.free(page.handle)
+                continue
+            page.pins -= 1
+            if not page.pins:
+                self._policy.add(page.key)
+        return True
+
+    def keep_only(self, owner: bytes, held: Collection[int], next_number: int) -> None:
+        """Releases the owner's leases that it has numbered and no longer holds."""
+        for lease_id in list(self._leases):
+            if (
+                lease_id.owner == owner
+                and lease_id.number < next_number
+                and lease_id.number not in held
+            ):
+                self.release(lease_id)
+
+    def owner_exited(self, owner: bytes, grace_s: float) -> None:
+        """Its leases expire after `grace_s`, by when its device has stopped writing too."""
+        for lease_id, lease in self._leases.items():
+            if lease_id.owner == owner:
+                lease.expires_at = min(lease.expires_at, self._clock() + grace_s)
+
+    def expire(self) -> int:
+        """Releases overdue leases, and says how many."""
+        now = self._clock()
+        overdue = [lease_id for lease_id, lease in self._leases.items() if lease.expires_at <= now]
+        for lease_id in overdue:
+            self.release(lease_id)
+        return len(overdue)
+
+    def drain_changes(self, everything: bool = False) -> dict[bytes, bool]:
+        """Keys that came (True) or went (False) since the last call, or all that are present."""
+        changes, self._changes = self._changes, {}
+        return dict.fromkeys(self._pages, True) if everything else changes
+
+    def check_invariants(self) -> None:
+        self.allocator.check_invariants()
+        leased = [page for lease in self._leases.values() for page in lease.pages]
+        pins = Counter(page.key for page in leased if page.committed)
+        stored = self._pages.values()
+        owned = [*stored, *(page for page in leased if not page.committed)]
+        bands = self.allocator.geometry.bands
+        rules = {
+            "pins match leases": all(page.pins == pins[page.key] for page in stored),
+            "leased pages are stored": pins.keys() <= self._pages.keys(),
+            "unleased pages are evictable": set(self._policy) == self._pages.keys() - pins.keys(),
+            "no page shares a slot": len({self.allocator.offset(p.handle) for p in owned})
+            == len(owned),
+            "no slot has leaked": self.allocator.used_bytes
+            == sum(bands[group_of(page.key)].page_bytes for page in owned),
+            "namespaces are counted": self.pages_by_namespace
+            == Counter(page.origin.namespace for page in stored),
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise PoolError(f"the store's invariants are broken: {', '.join(broken)}")
+
+    def _hold(self, pages: Sequence[Page]) -> None:
+        for page in pages:
+            if not page.pins:
+                self._policy.remove(page.key)
+            page.pins += 1
+
+    def _allocate(self, band: int) -> Handle | None:
+        while (handle := self.allocator.allocate(band)) is None:
+            key = self._policy.victim()
+            if key is None:
+                return None
+            self._drop(self._pages[key])
+            self.num_evictions += 1
+        return handle
+
+    def _drop(self, page: Page) -> None:
+        self._policy.remove(page.key)
+        del self._pages[page.key]
+        self.allocator.free(page.handle)
+        namespace = page.origin.namespace
+        self.pages_by_namespace[namespace] -= 1
+        if not self.pages_by_namespace[namespace]:
+            del self.pages_by_namespace[namespace]
+        self._note_change(page.key, present=False)
+
+    def _note_change(self, key: bytes, present: bool) -> None:
+        # Coming and going cancel out, which bounds the backlog while nobody drains it.
+        if self._changes.pop(key, None) is None:
+            self._changes[key] = present
