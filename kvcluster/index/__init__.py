@@ -1,0 +1,1 @@
+"""Hints about which shard holds which block, and the registry of live shards."""

@@ -1,0 +1,77 @@
+"""Reads an index through a cached registry, so that a probe is one round trip."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvcluster.index.interface import Entry, Index
+from kvcluster.index.records import Profile, ShardRecord
+
+
+@dataclass(frozen=True)
+class WorkerRecord:
+    name: str
+    endpoint: str | None
+    labels: dict[str, str]
+    profile: Profile
+    shards: tuple[str, ...]
+    """By rank."""
+
+
+class Members:
+    """The live shards at one moment, and the workers that have all their ranks on them."""
+
+    def __init__(self, epoch: bytes, shards: list[ShardRecord], valid_until: float) -> None:
+        self.epoch = epoch
+        self.valid_until = valid_until
+        ordered = sorted(shards, key=lambda shard: (shard.placement.node, shard.placement.slot))
+        self.shards = {shard.incarnation: shard for shard in ordered}
+        self.workers = _workers(ordered)
+        self.worker_profiles = list(dict.fromkeys(each.profile for each in self.workers.values()))
+        self.stored_profiles = list(dict.fromkeys(p for shard in ordered for p in shard.stored))
+
+
+class Directory:
+    """Safe from many threads. Its methods raise `UnavailableError` when the index does."""
+
+    def __init__(self, index: Index, clock: Callable[[], float]) -> None:
+        self._index = index
+        self._clock = clock
+        self._members = Members(b"", [], float("-inf"))
+
+    def members(self) -> Members:
+        """Never lists a lapsed shard. It may lack a change made since the last probe."""
+        members = self._members
+        return members if self._clock() < members.valid_until else self.refresh()
+
+    def refresh(self) -> Members:
+        asked_at = self._clock()
+        registry = self._index.registry()
+        self._members = members = Members(
+            registry.epoch, registry.shards, asked_at + registry.valid_s
+        )
+        return members
+
+    def probe(self, block_hashes: list[bytes]) -> tuple[Members, list[tuple[Entry, ...]]]:
+        """The current members, and each block's entries from among them."""
+        probe = self._index.probe(block_hashes)
+        members = self.members() if probe.epoch == self._members.epoch else self.refresh()
+        live = {
+            entries: tuple(entry for entry in entries if entry.incarnation in members.shards)
+            for entries in set(probe.entries)
+        }
+        return members, [live[entries] for entries in probe.entries]
+
+
+def _workers(shards: list[ShardRecord]) -> dict[str, WorkerRecord]:
+    workers = {}
+    places: dict[tuple[str, Profile, int], dict[int, str]] = {}
+    for shard in shards:
+        for rank in shard.ranks:
+            found = places.setdefault((rank.worker, rank.profile, rank.num_ranks), {})
+            found[rank.rank] = shard.name
+            if len(found) == rank.num_ranks:
+                by_rank = tuple(found[number] for number in sorted(found))
+                workers[rank.worker] = WorkerRecord(
+                    rank.worker, rank.endpoint, rank.labels, rank.profile, by_rank
+                )
+    return workers

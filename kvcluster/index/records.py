@@ -1,0 +1,123 @@
+"""What a shard says about itself in the registry."""
+
+from dataclasses import dataclass, replace
+
+import msgspec
+import xxhash
+
+from kvcluster.config.schema import Timeouts
+from kvcluster.errors import MismatchError
+from kvcluster.keys.namespace import Namespace
+from kvcluster.model.spec import ModelSpec
+from kvcluster.pool.layout import PageLayout
+
+PROTOCOL_VERSION = 1
+"""Covers these records and every call between clients and shards."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    node: int
+    """The node's number in the deployment, as `attach` takes it."""
+    node_id: str
+    slot: int
+    """The shard's number on its node."""
+    gpu: str | None
+    """A UUID, or None for a shared-memory shard."""
+
+    @property
+    def name(self) -> str:
+        return f"node{self.node}-{'gpu' if self.gpu else 'cpu'}{self.slot}"
+
+    @property
+    def actor_name(self) -> str:
+        return f"{self.name}.{self.node_id[:8]}"
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A deployment's one page layout, and the model that it came from."""
+
+    model: ModelSpec
+    layout: PageLayout
+
+
+@dataclass(frozen=True)
+class Profile:
+    """How to look a request up for one kind of engine."""
+
+    namespace: Namespace
+    slice_tags: tuple[bytes, ...]
+    """Those of all its ranks: a hit needs every one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankRecord:
+    worker: str
+    rank: int
+    num_ranks: int
+    endpoint: str | None
+    labels: dict[str, str]
+    profile: Profile
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardStats:
+    pool_bytes: int
+    used_bytes: int
+    pages: int
+    leases: int
+    nccl_links: int
+    counters: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardRecord:
+    protocol: int = PROTOCOL_VERSION
+    placement: Placement
+    incarnation: bytes
+    started_at: float
+    """Orders the incarnations of one shard."""
+    pid: int
+    socket: str
+    """Where processes on the shard's machine reach it, across its restarts."""
+    tcp_address: tuple[str, int]
+    block_size: int
+    timeouts: dict[str, float]
+    geometry: Geometry | None
+    ranks: tuple[RankRecord, ...]
+    stored: tuple[Profile, ...]
+    """Profiles with pages here, which outlive the engines that saved them."""
+    stats: ShardStats | None
+
+    @property
+    def name(self) -> str:
+        return self.placement.name
+
+    def read_timeouts(self) -> Timeouts:
+        return Timeouts.model_construct(None, **self.timeouts)
+
+    def fingerprint(self) -> str:
+        """Changes when a cached registry would mislead, and not with the stats."""
+        return xxhash.xxh3_64_hexdigest(msgspec.json.encode(replace(self, stats=None)))
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    protocol: int
+
+
+def decode_record(data: bytes) -> ShardRecord:
+    try:
+        require_protocol(msgspec.json.decode(data, type=_Versioned).protocol)
+        return msgspec.json.decode(data, type=ShardRecord)
+    except msgspec.DecodeError as error:
+        raise MismatchError(f"protocol: a shard's record is unreadable: {error}") from None
+
+
+def require_protocol(deployed: int) -> None:
+    if deployed != PROTOCOL_VERSION:
+        raise MismatchError(
+            f"protocol is {deployed} in the deployment but {PROTOCOL_VERSION} here; "
+            "install the same kvcluster version on both"
+        )

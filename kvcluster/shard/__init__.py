@@ -1,0 +1,1 @@
+"""One shard at work: its store, index entries and transfers joined."""

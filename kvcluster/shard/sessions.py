@@ -1,0 +1,139 @@
+"""The ranks attached to a shard, and their loads and saves."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvcluster.errors import UnavailableError
+from kvcluster.index.records import Geometry, Profile, RankRecord
+from kvcluster.keys.ranks import RankHasher
+from kvcluster.shard.api import Attachment, Chain, Held, Reserved
+from kvcluster.shard.contents import Contents
+from kvcluster.shard.publisher import Publisher
+from kvcluster.shard.puller import Puller
+from kvcluster.store.records import LeaseId
+
+_EXIT_GRACE_S = 1.0  # a dying process's socket may close before its last kernel ends
+
+
+@dataclass
+class _Session:
+    rank: RankRecord
+    hasher: RankHasher
+    heard_at: float
+
+
+class Roster:
+    """Who is attached, and whose pages remain."""
+
+    def __init__(self, contents: Contents, lapse_s: float) -> None:
+        self._contents = contents
+        self._lapse_s = lapse_s
+        self._lock = threading.Lock()
+        self._sessions: dict[bytes, _Session] = {}
+        self._profiles: dict[Profile, bytes] = {}
+
+    def add(self, session: bytes, attachment: Attachment) -> None:
+        profile = attachment.rank.profile
+        with self._lock:
+            self._sessions[session] = _Session(
+                attachment.rank, RankHasher(attachment.slices), time.monotonic()
+            )
+            self._profiles[profile] = profile.namespace.digest()
+
+    def remove(self, session: bytes) -> bool:
+        with self._lock:
+            return self._sessions.pop(session, None) is not None
+
+    def hear(self, session: bytes) -> RankHasher:
+        found = self._sessions.get(session)
+        if found is None:
+            raise UnavailableError("the shard has restarted, or this rank is not attached")
+        found.heard_at = time.monotonic()
+        return found.hasher
+
+    def live_ranks(self) -> tuple[RankRecord, ...]:
+        since = time.monotonic() - self._lapse_s
+        with self._lock:
+            return tuple(each.rank for each in self._sessions.values() if each.heard_at > since)
+
+    def stored_profiles(self) -> tuple[Profile, ...]:
+        if self._contents.geometry is None:
+            return ()
+        with self._lock, self._contents as store:
+            stored = tuple(
+                p for p, digest in self._profiles.items() if digest in store.pages_by_namespace
+            )
+            kept = {*stored, *(each.rank.profile for each in self._sessions.values())}
+            self._profiles = {p: digest for p, digest in self._profiles.items() if p in kept}
+        return stored
+
+
+class EngineService:
+    """Implements `EngineApi`."""
+
+    def __init__(
+        self,
+        contents: Contents,
+        roster: Roster,
+        puller: Puller,
+        publisher: Publisher,
+        agree: Callable[[Geometry], Geometry],
+    ) -> None:
+        self._contents = contents
+        self._roster = roster
+        self._puller = puller
+        self._publisher = publisher
+        self._agree = agree
+
+    def attach(self, session: bytes, attachment: Attachment) -> None:
+        geometry = self._contents.geometry or self._agree(attachment.geometry)
+        self._contents.adopt(geometry)
+        geometry.layout.require_same(attachment.geometry.layout)
+        self._roster.add(session, attachment)
+        self._publisher.sync(wait=True, record_changed=True)
+
+    def detach(self, session: bytes) -> None:
+        if self._roster.remove(session):
+            self._publisher.sync(wait=True, record_changed=True)
+
+    def exited(self, session: bytes) -> None:
+        self.detach(session)
+        if self._contents.geometry is not None:
+            with self._contents as store:
+                store.owner_exited(session, _EXIT_GRACE_S)
+
+    def beat(self, session: bytes, held: list[int], next_lease: int) -> None:
+        self._roster.hear(session)
+        with self._contents as store:
+            store.keep_only(session, set(held), next_lease)
+
+    def hold(self, session: bytes, lease: int, chain: Chain) -> Held:
+        keys = self._roster.hear(session).keys(chain.block_hashes)
+        lease_id = LeaseId(session, lease)
+        held = self._puller.hold(lease_id, keys, chain.origin)
+        if not held.offsets:
+            self.release(session, lease)  # pages after a gap
+        if held.pulled_bytes:
+            self._publisher.sync(wait=False)
+        return held
+
+    def reserve(self, session: bytes, lease: int, chain: Chain) -> Reserved:
+        keys = self._roster.hear(session).keys(chain.block_hashes)
+        with self._contents as store:
+            # Again under the lock: a reservation made after its owner's exit would never end.
+            self._roster.hear(session)
+            offsets = store.reserve(LeaseId(session, lease), keys, chain.origin)
+            lacking = (n for n, key in enumerate(keys) if n not in offsets and key not in store)
+            return Reserved(offsets, next(lacking, len(keys)))
+
+    def commit(self, session: bytes, lease: int) -> bool:
+        with self._contents as store:
+            committed = store.commit(LeaseId(session, lease))
+        self._publisher.sync(wait=True)
+        return committed
+
+    def release(self, session: bytes, lease: int) -> bool:
+        with self._contents as store:
+            return store.release(LeaseId(session, lease))

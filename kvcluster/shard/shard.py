@@ -1,0 +1,156 @@
+"""One incarnation of a shard: its pool, and the services around it. It needs no Ray."""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from kvcluster.config.schema import Config
+from kvcluster.errors import KVClusterError, TransferError
+from kvcluster.index.directory import Directory
+from kvcluster.index.interface import INCARNATION_BYTES
+from kvcluster.index.opening import open_index
+from kvcluster.index.records import Geometry, Placement, ShardRecord, ShardStats
+from kvcluster.metrics.counters import Counters
+from kvcluster.rpc.calls import serve
+from kvcluster.shard.api import EngineApi
+from kvcluster.shard.contents import Contents
+from kvcluster.shard.lender import Lender
+from kvcluster.shard.publisher import Publisher
+from kvcluster.shard.puller import PeerFinder, Puller
+from kvcluster.shard.sessions import EngineService, Roster
+from kvcluster.shard.transports import Transports
+from kvcluster.transfer.device_memory import DeviceMemory
+from kvcluster.transfer.host_memory import HostMemory
+from kvcluster.transfer.mapping import PoolMemory, export_pool
+from kvcluster.transfer.nccl_fabric import LINK_BYTES, CupyFabric
+from kvcluster.transfer.nccl_links import NcclLinks
+from kvcluster.transfer.tcp import TcpServer
+
+logger = logging.getLogger(__name__)
+
+
+class Shard:
+    def __init__(
+        self,
+        config: Config,
+        placement: Placement,
+        host: str,
+        find_peer: PeerFinder,
+        agree: Callable[[Geometry], Geometry],
+    ) -> None:
+        """Allocates the pool and starts serving, or raises and leaves nothing running.
+
+        `agree` proposes the first engine's geometry to the deployment, and returns the one chosen.
+        """
+        self._config = config
+        self._placement = placement
+        self._incarnation = incarnation = os.urandom(INCARNATION_BYTES)
+        self._started_at = time.time()
+        self._socket = f"kvcluster/{config.name}/{placement.actor_name}"
+        self._counters = counters = Counters()
+        self._stopped = threading.Event()
+        timeouts = config.timeouts
+        self.memory = memory = self._allocate()
+        self.contents = contents = Contents(memory.num_bytes)
+        self._roster = Roster(contents, timeouts.lapse_s)
+
+        with contextlib.ExitStack() as stack:
+            self._links = self._open_links(memory)
+            if self._links:
+                stack.callback(self._links.close)
+            self.lender = Lender(incarnation, contents, self._links, timeouts.lease_s)
+            self._tcp = TcpServer(host, memory, self.lender, timeouts.pull_s)
+            stack.callback(self._tcp.close)
+            opened = open_index(config.redis_url, config.name, timeouts.index_s)
+            stack.callback(opened.close)
+            self._directory = Directory(opened.index, time.monotonic)
+            self._transports = Transports(placement, memory, self._links, timeouts.call_s)
+            puller = Puller(
+                incarnation,
+                contents,
+                self._directory,
+                find_peer,
+                self._transports,
+                timeouts,
+                counters,
+            )
+            self.publisher = Publisher(opened.index, contents, self.describe, timeouts, counters)
+            engines = EngineService(contents, self._roster, puller, self.publisher, agree)
+            stack.callback(serve(self._socket, EngineApi, engines).close)
+            stack.callback(
+                export_pool(self._socket, memory, placement.gpu, incarnation, engines.exited).close
+            )
+            self.publisher.start()
+            stack.callback(self.publisher.close)
+            threading.Thread(target=self._tidy, name="kvcluster-tidy", daemon=True).start()
+            stack.callback(self._stopped.set)
+            self.close = stack.pop_all().close
+
+    def adopt(self, geometry: Geometry) -> None:
+        if self.contents.geometry is None:
+            self.contents.adopt(geometry)
+            self.publisher.sync(wait=True, record_changed=True)
+
+    def describe(self) -> ShardRecord:
+        return ShardRecord(
+            placement=self._placement,
+            incarnation=self._incarnation,
+            started_at=self._started_at,
+            pid=os.getpid(),
+            socket=self._socket,
+            tcp_address=self._tcp.address,
+            block_size=self._config.block_size,
+            timeouts=self._config.timeouts.model_dump(),
+            geometry=self.contents.geometry,
+            ranks=self._roster.live_ranks(),
+            stored=self._roster.stored_profiles(),
+            stats=self._stats(),
+        )
+
+    def _stats(self) -> ShardStats:
+        counters = self._counters.snapshot()
+        used_bytes = pages = leases = 0
+        if self.contents.geometry is not None:
+            with self.contents as store:
+                used_bytes, pages, leases = store.allocator.used_bytes, len(store), store.num_leases
+                counters["evictions"] = store.num_evictions
+        return ShardStats(
+            pool_bytes=self.memory.num_bytes,
+            used_bytes=used_bytes,
+            pages=pages,
+            leases=leases,
+            nccl_links=self._links.num_links if self._links else 0,
+            counters=counters,
+        )
+
+    def _allocate(self) -> PoolMemory:
+        size, transfer = self._config.pool.size, self._config.transfer
+        if self._placement.gpu is None:
+            return HostMemory.allocate(size)
+        link_bytes = transfer.max_nccl_links * LINK_BYTES if transfer.nccl else 0
+        return DeviceMemory.allocate(size, self._placement.gpu, link_bytes)
+
+    def _open_links(self, memory: PoolMemory) -> NcclLinks | None:
+        if not isinstance(memory, DeviceMemory) or not self._config.transfer.nccl:
+            return None
+        try:
+            fabric = CupyFabric(memory)
+        except TransferError as error:
+            logger.warning("%s will pull over TCP: %s", self._placement.name, error)
+            return None
+        return NcclLinks(
+            fabric, self._incarnation, self._config.transfer.max_nccl_links, self._counters
+        )
+
+    def _tidy(self) -> None:
+        while not self._stopped.wait(self._config.timeouts.heartbeat_s):
+            self._transports.unmap_dead()
+            if self.contents.geometry is not None:
+                self.lender.expire()
+                with self.contents as store:
+                    self._counters.add("expired_leases", store.expire())
+            with contextlib.suppress(KVClusterError):  # the publisher reports the index's failures
+                self._transports.prune(self._directory.members().shards)

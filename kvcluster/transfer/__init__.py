@@ -1,0 +1,1 @@
+"""Pool memory, copy kernels and transports."""

@@ -1,0 +1,119 @@
+"""Copies between a mapped pool and an engine's tensors, in the engine's own process."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from kvcluster.transfer import host_copy, kernels
+from kvcluster.transfer.device_memory import DeviceMemory, import_cupy
+from kvcluster.transfer.gpus import visible_gpus
+from kvcluster.transfer.mapping import PoolMemory
+
+_STAGED_BYTES = 64 << 20
+
+
+def copy_pages(
+    memory: PoolMemory,
+    planes: Sequence[torch.Tensor],
+    offsets: Sequence[int],
+    blocks: Sequence[int],
+    *,
+    to_pool: bool,
+) -> None:
+    """Block `blocks[i]` of the planes is the page at `offsets[i]`.
+
+    On a GPU it runs after the work on torch's current stream. It returns, or raises, only
+    when the device has finished.
+    """
+    if not offsets:
+        return
+    device = (
+        torch.device("cuda", memory.device.id)
+        if isinstance(memory, DeviceMemory)
+        else torch.device("cpu")
+    )
+    if any(plane.device != device or plane.stride(-1) != 1 for plane in planes):
+        _copy_staged(memory, device, planes, offsets, blocks, to_pool)
+    elif isinstance(memory, DeviceMemory):
+        _launch(memory, device, planes, offsets, blocks, to_pool)
+    else:
+        arrays = [plane.view(torch.uint8).numpy() for plane in planes]
+        host_copy.copy_pages(memory.array, arrays, offsets, blocks, to_pool)
+
+
+def current_gpu() -> str | None:
+    """The UUID of the GPU that torch is using in this thread."""
+    return visible_gpus()[torch.cuda.current_device()] if torch.cuda.is_available() else None
+
+
+def strided_bytes(plane: torch.Tensor) -> kernels.StridedBytes:
+    size = plane.element_size()
+    blocks, tokens, heads, width = plane.shape
+    block_stride, token_stride, head_stride, _ = plane.stride()
+    return kernels.StridedBytes(
+        plane.data_ptr(),
+        (blocks, tokens, heads, width * size),
+        (block_stride * size, token_stride * size, head_stride * size),
+    )
+
+
+def _launch(
+    memory: DeviceMemory,
+    device: torch.device,
+    planes: Sequence[torch.Tensor],
+    offsets: Sequence[int],
+    blocks: Sequence[int],
+    to_pool: bool,
+) -> None:
+    launch = kernels.copy_launch([strided_bytes(plane) for plane in planes], offsets, blocks)
+    stream = torch.cuda.current_stream(device)
+    table = torch.from_numpy(launch.table).to(device)
+    addresses = (memory.pointer, table.data_ptr(), table.data_ptr() + launch.pages_at)
+    try:
+        with (
+            memory.current(),
+            import_cupy().cuda.Stream.from_external(_Borrowed(stream.cuda_stream)),
+        ):
+            arguments = (*map(np.uint64, addresses), np.int32(to_pool))
+            kernels.compiled(launch.kernel)(launch.grid, (kernels.THREADS,), arguments)
+    finally:
+        stream.synchronize()
+
+
+class _Borrowed:
+    """The CUDA stream protocol, which older torch streams do not speak."""
+
+    def __init__(self, pointer: int) -> None:
+        self._pointer = pointer
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._pointer
+
+
+def _copy_staged(
+    memory: PoolMemory,
+    device: torch.device,
+    planes: Sequence[torch.Tensor],
+    offsets: Sequence[int],
+    blocks: Sequence[int],
+    to_pool: bool,
+) -> None:
+    """For tensors on another device than the pool, or with a strided last axis."""
+    # As integers, since torch cannot index every fp8 type.
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+    planes = [plane.view(integers[plane.element_size()]) for plane in planes]
+    step = max(_STAGED_BYTES // sum(plane[0].nbytes for plane in planes), 1)
+    for start in range(0, len(offsets), step):
+        some, ids = offsets[start : start + step], list(blocks[start : start + step])
+        staged = [torch.empty(len(ids), *p.shape[1:], dtype=p.dtype, device=device) for p in planes]
+        if to_pool:
+            for stage, plane in zip(staged, planes, strict=True):
+                stage.copy_(plane[ids])
+        copy_pages(memory, staged, some, range(len(ids)), to_pool=to_pool)
+        if not to_pool:
+            for stage, plane in zip(staged, planes, strict=True):
+                with torch.inference_mode(plane.is_inference()):
+                    plane[ids] = stage.to(plane.device)
+    for gpu in {plane.device for plane in planes if plane.is_cuda}:
+        torch.cuda.current_stream(gpu).synchronize()

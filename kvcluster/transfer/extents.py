@@ -1,0 +1,51 @@
+"""Byte ranges of a pool, and how neighbouring ones join."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+
+class Extent(NamedTuple):
+    offset: int
+    size: int
+
+
+def joint_runs(source: Sequence[Extent], destination: Sequence[Extent]) -> list[int]:
+    """The lengths, in pages, of the runs that are contiguous at both ends of a move."""
+    runs: list[int] = []
+    ends = None
+    for origin, target in zip(source, destination, strict=True):
+        if ends == (origin.offset, target.offset):
+            runs[-1] += 1
+        else:
+            runs.append(1)
+        ends = (origin.offset + origin.size, target.offset + target.size)
+    return runs
+
+
+def coalesce(pages: Sequence[Extent], runs: Sequence[int]) -> list[Extent]:
+    """One extent for each of `joint_runs`' runs."""
+    pieces, start = [], 0
+    for length in runs:
+        first, last = pages[start], pages[start + length - 1]
+        pieces.append(Extent(first.offset, last.offset + last.size - first.offset))
+        start += length
+    return pieces
+
+
+def joint_pieces(
+    source: Sequence[Extent], destination: Sequence[Extent]
+) -> Iterator[tuple[Extent, Extent]]:
+    runs = joint_runs(source, destination)
+    return zip(coalesce(source, runs), coalesce(destination, runs), strict=True)
+
+
+def batches(pages: Sequence[Extent], max_bytes: int, max_pages: int) -> Iterator[slice]:
+    """Consecutive slices of `pages` within both limits, of at least one page each."""
+    start = size = 0
+    for position, page in enumerate(pages):
+        if position > start and (size + page.size > max_bytes or position - start == max_pages):
+            yield slice(start, position)
+            start, size = position, 0
+        size += page.size
+    if pages:
+        yield slice(start, len(pages))

@@ -1,0 +1,100 @@
+"""NCCL and the checksum kernel, through cupy. nccl_links.py decides when they are called."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from kvcluster.errors import TransferError
+from kvcluster.transfer import kernels
+from kvcluster.transfer.device_memory import DeviceMemory, import_cupy
+from kvcluster.transfer.extents import Extent
+
+LINK_BYTES = 512 << 20
+"""GPU memory to leave for each link. One took 454 MiB on an H200 with NCCL 2.28."""
+_PIECES_PER_GROUP = 256
+_WARM_UP_BYTES = 8 << 20  # NCCL connects channels as a message needs them; this needs them all
+
+
+class CupyFabric:
+    def __init__(self, memory: DeviceMemory) -> None:
+        """Raises `TransferError` if NCCL is not installed."""
+        self._memory = memory
+        self._cupy = import_cupy()
+        self._nccl = _import_nccl()
+        with memory.current():
+            self._stream = self._cupy.cuda.Stream(non_blocking=True)
+
+    def unique_id(self) -> bytes:
+        with self._memory.current():
+            return bytes(self._nccl.get_unique_id())
+
+    def join(self, unique_id: bytes, rank: int) -> "_CupyCommunicator":
+        with self._memory.current():
+            raw = self._nccl.NcclCommunicator(2, unique_id, rank)
+            communicator = _CupyCommunicator(self._nccl, raw, 1 - rank, self._memory, self._stream)
+            try:
+                # The first exchange in each direction connects and blocks: have it here, where
+                # no request waits. The first checksum compiles its kernel.
+                scratch = self._cupy.cuda.Memory(_WARM_UP_BYTES)
+                for sender in (0, 1):
+                    communicator.post_at(scratch.ptr, [Extent(0, _WARM_UP_BYTES)], rank == sender)
+                    self._stream.synchronize()
+                raw.check_async_error()
+                self.checksums([b""], [Extent(0, 8)])
+            except BaseException:
+                communicator.abort()  # or collecting it would call destroy, which can hang
+                raise
+        return communicator
+
+    def checksums(self, keys: Sequence[bytes], pages: Sequence[Extent]) -> list[int]:
+        launch = kernels.checksum_launch(keys, pages)
+        with self._memory.current(), self._stream:
+            sums = self._cupy.zeros(len(pages), np.uint64)
+            arguments = (np.uint64(self._memory.pointer), self._cupy.asarray(launch.table), sums)
+            kernels.compiled(launch.kernel)(launch.grid, (kernels.THREADS,), arguments)
+            return list(sums.get().tolist())
+
+
+class _CupyCommunicator:
+    def __init__(self, nccl: Any, raw: Any, peer: int, memory: DeviceMemory, stream: Any) -> None:
+        self._nccl = nccl
+        self._raw = raw
+        self._peer = peer
+        self._memory = memory
+        self._stream = stream
+
+    def post(self, pieces: Sequence[Extent], sending: bool) -> None:
+        self.post_at(self._memory.pointer, pieces, sending)
+
+    def post_at(self, base: int, pieces: Sequence[Extent], sending: bool) -> None:
+        operation = self._raw.send if sending else self._raw.recv
+        with self._memory.current():
+            for start in range(0, len(pieces), _PIECES_PER_GROUP):
+                self._nccl.groupStart()
+                try:
+                    for offset, size in pieces[start : start + _PIECES_PER_GROUP]:
+                        operation(
+                            base + offset, size, self._nccl.NCCL_UINT8, self._peer, self._stream.ptr
+                        )
+                finally:
+                    self._nccl.groupEnd()
+
+    def is_done(self) -> bool:
+        with self._memory.current():
+            done = bool(self._stream.done)
+            self._raw.check_async_error()  # second: a stream also ends when the link fails
+        return done
+
+    def abort(self) -> None:
+        with self._memory.current():
+            self._raw.abort()
+            self._stream.synchronize()
+
+
+def _import_nccl() -> Any:
+    nccl = import_module("cupy.cuda.nccl")
+    if not nccl.available:
+        raise TransferError("cupy cannot load NCCL; install nvidia-nccl-cu12 or -cu13", "nccl")
+    return nccl
