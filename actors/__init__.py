@@ -1,0 +1,1 @@
+"""Thin Ray shells over the library. Installed as kvcluster_actors."""

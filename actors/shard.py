@@ -1,0 +1,97 @@
+"""The shard actor."""
+
+import threading
+import time
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import ray
+
+from kvcluster.config.schema import Config
+from kvcluster.errors import UnavailableError
+from kvcluster.index.records import Geometry, Placement, ShardRecord
+from kvcluster.rpc.calls import proxy
+from kvcluster.shard.api import Offer, PeerApi
+from kvcluster.shard.shard import Shard
+from kvcluster_actors.calls import call, find_actor
+from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
+
+
+@dataclass(frozen=True)
+class ShardState:
+    geometry: Geometry | None
+    index_failure: str | None
+
+
+class ShardActor:
+    def __init__(self, config: Config, placement: Placement) -> None:
+        # Nothing here may fail: an exception in __init__ ends an actor's restarts for good.
+        self._config = config
+        self._placement = placement
+        self._lock = threading.Lock()
+        self._shard: Shard | None = None
+
+    def __repr__(self) -> str:
+        return f"{self._config.name}/{self._placement.name}"
+
+    def ensure_started(self, geometry: Geometry | None) -> ShardState:
+        """The supervisor calls this every heartbeat, which also retries a failed allocation."""
+        with self._lock:
+            if self._shard is None:
+                host = ray.util.get_node_ip_address()
+                self._shard = Shard(
+                    self._config, self._placement, host, self._find_peer, self._agree
+                )
+            if geometry:
+                self._shard.adopt(geometry)
+            return ShardState(self._shard.contents.geometry, self._shard.publisher.failure)
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._shard:
+                self._shard.close()
+                self._shard = None
+
+    def offer(self, incarnation: bytes, keys: list[bytes], wanted: list[int]) -> Offer:
+        return self._peer_api().offer(incarnation, keys, wanted)
+
+    def settle(self, ticket: bytes) -> bool:
+        return self._peer_api().settle(ticket)
+
+    def nccl_claim(self, token: bytes, caller: bytes) -> bytes | None:
+        return self._peer_api().nccl_claim(token, caller)
+
+    def nccl_unclaim(self, token: bytes) -> None:
+        self._peer_api().nccl_unclaim(token)
+
+    def nccl_join(self, token: bytes, caller: bytes, unique_id: bytes) -> bool:
+        return self._peer_api().nccl_join(token, caller, unique_id)
+
+    def nccl_send(
+        self, token: bytes, caller: bytes, ticket: bytes, runs: list[int], timeout_s: float
+    ) -> list[int]:
+        return self._peer_api().nccl_send(token, caller, ticket, runs, timeout_s)
+
+    def _peer_api(self) -> PeerApi:
+        shard = self._shard
+        if shard is None:
+            raise UnavailableError(f"{self._placement.name} has not started")
+        return shard.lender
+
+    def _find_peer(self, shard: ShardRecord, deadline: float) -> PeerApi:
+        actor = _shard_actor(self._config.name, shard.placement.actor_name, shard.incarnation)
+        return proxy(PeerApi, partial(call, actor, deadline))
+
+    def _agree(self, proposed: Geometry) -> Geometry:
+        supervisor = find_actor(SUPERVISOR_NAME, namespace_of(self._config.name))
+        chosen: Geometry = call(
+            supervisor, time.monotonic() + self._config.timeouts.pull_s, "agree", proposed
+        )
+        return chosen
+
+
+@lru_cache(maxsize=4096)
+def _shard_actor(deployment: str, name: str, incarnation: bytes) -> Any:
+    """Cached by incarnation, since a replaced actor has the old name but a new handle."""
+    return find_actor(name, namespace_of(deployment))

@@ -1,0 +1,175 @@
+"""The supervisor actor: places a deployment's shards, and keeps them started."""
+
+import logging
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from kvcluster.config.schema import Config
+from kvcluster.errors import KVClusterError, UnavailableError, one_line
+from kvcluster.index.records import PROTOCOL_VERSION, Geometry, Placement
+from kvcluster.pool.geometry import PoolGeometry
+from kvcluster.shard.placement import Node, number_nodes, place, select_nodes
+from kvcluster_actors.calls import find_actor, result
+from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
+from kvcluster_actors.nodes import gpus_of, live_nodes, options_on
+from kvcluster_actors.shard import ShardActor
+
+logger = logging.getLogger(__name__)
+
+_SHARD_CONCURRENCY = 32
+
+
+@dataclass(frozen=True)
+class Progress:
+    waiting: dict[str, str]
+    """What is not serving yet, and why."""
+    failures: dict[str, KVClusterError]
+    """What will not serve until someone acts."""
+
+
+class Supervisor:
+    """Keeps nothing that it cannot read back from Ray and the shards after a restart."""
+
+    def __init__(self, config: Config, geometry: Geometry | None, on_gpus: bool) -> None:
+        self._config = config
+        self._geometry = geometry
+        self._on_gpus = on_gpus
+        self._namespace = namespace_of(config.name)
+        self._lock = threading.Lock()
+        self._gpus: dict[str, list[str]] = {}
+        self._checks: dict[str, Any] = {}  # each shard's unanswered call
+        self._progress = Progress({"the supervisor": "starting"}, {})
+        self._heard_from_all = threading.Event()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="kvcluster-watch", daemon=True)
+        self._thread.start()
+
+    def __repr__(self) -> str:
+        return f"{self._config.name}/{SUPERVISOR_NAME}"
+
+    def protocol(self) -> int:
+        return PROTOCOL_VERSION
+
+    def settings(self) -> tuple[Config, Geometry | None]:
+        return self._config, self._geometry
+
+    def progress(self) -> Progress:
+        return self._progress
+
+    def agree(self, proposed: Geometry) -> Geometry:
+        """The deployment's geometry, which is the first one proposed."""
+        # After a restart, a shard may hold a geometry that we have not heard of yet.
+        self._heard_from_all.wait(self._config.timeouts.call_s)
+        with self._lock:
+            if self._geometry is None:
+                PoolGeometry.within(proposed.layout, self._config.pool.size)
+                self._geometry = proposed
+            return self._geometry
+
+    def stop(self) -> None:
+        """From now on it creates and starts no shard."""
+        self._stopping.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        while not self._stopping.is_set():
+            progress = Progress({}, {})
+            try:
+                self._check(self._reconcile(progress), progress)
+            except Exception as error:  # this thread must outlive any one failure
+                progress.waiting["the supervisor"] = one_line(error)
+            for name in progress.failures.keys() - self._progress.failures.keys():
+                logger.warning("%s: %s", name, progress.failures[name])
+            self._progress = progress
+            heartbeat_s = self._config.timeouts.heartbeat_s
+            self._stopping.wait(heartbeat_s / 4 if progress.waiting else heartbeat_s)
+
+    def _reconcile(self, progress: Progress) -> dict[Placement, Any]:
+        """Creates the actors that are missing, and kills those whose node has gone."""
+        existing = shard_actor_names(self._config.name)
+        nodes = select_nodes(live_nodes(), self._config.placement, self._on_gpus)
+        numbers = number_nodes(nodes, existing)
+        suffixes = tuple(node.id[:8] for node in nodes)
+        for name in existing:
+            if not name.endswith(suffixes):
+                ray.kill(find_actor(name, self._namespace))
+                self._checks.pop(name, None)
+        actors = {}
+        for node in nodes:
+            try:
+                placements = place(node, numbers[node.id], self._devices(node))
+            except KVClusterError as error:
+                _note(progress, f"node{numbers[node.id]}", error)
+                continue
+            for placement in placements:
+                exists = placement.actor_name in existing
+                actors[placement] = (
+                    find_actor(placement.actor_name, self._namespace)
+                    if exists
+                    else self._create(node, placement)
+                )
+        return actors
+
+    def _devices(self, node: Node) -> list[str] | list[None]:
+        if not self._on_gpus:
+            return [None] * self._config.placement.shards_per_node
+        if node.id not in self._gpus:
+            self._gpus[node.id] = gpus_of(node, self._config.timeouts.start_s / 4)
+        return self._gpus[node.id]
+
+    def _create(self, node: Node, placement: Placement) -> Any:
+        self._checks.pop(placement.actor_name, None)
+        actor = ray.remote(ShardActor).options(
+            name=placement.actor_name,
+            namespace=self._namespace,
+            lifetime="detached",
+            max_restarts=-1,
+            max_concurrency=_SHARD_CONCURRENCY,
+            **options_on(node, self._on_gpus),
+        )
+        return actor.remote(self._config, placement)
+
+    def _check(self, actors: dict[Placement, Any], progress: Progress) -> None:
+        for placement, actor in actors.items():
+            if placement.actor_name not in self._checks:
+                self._checks[placement.actor_name] = actor.ensure_started.remote(self._geometry)
+        calls = [self._checks[placement.actor_name] for placement in actors]
+        answered, silent = (
+            ray.wait(calls, num_returns=len(calls), timeout=self._config.timeouts.heartbeat_s)
+            if calls
+            else ([], [])
+        )
+        for placement, pending in zip(actors, calls, strict=True):
+            if pending not in answered:
+                progress.waiting[placement.name] = "its actor has not answered"
+                continue
+            del self._checks[placement.actor_name]
+            try:
+                state = result(pending, self._config.timeouts.call_s, "starting")
+            except KVClusterError as error:
+                _note(progress, placement.name, error)
+                continue
+            with self._lock:
+                self._geometry = self._geometry or state.geometry
+            if state.index_failure:
+                progress.waiting[placement.name] = state.index_failure
+        if not silent:
+            self._heard_from_all.set()
+
+
+def shard_actor_names(deployment: str) -> list[str]:
+    return [
+        actor["name"]
+        for actor in ray.util.list_named_actors(all_namespaces=True)
+        if actor["namespace"] == namespace_of(deployment) and actor["name"] != SUPERVISOR_NAME
+    ]
+
+
+def _note(progress: Progress, name: str, error: KVClusterError) -> None:
+    if isinstance(error, UnavailableError):
+        progress.waiting[name] = str(error)
+    else:
+        progress.failures[name] = error

@@ -1,0 +1,3 @@
+from kvcluster.cli.main import main
+
+main()

@@ -1,0 +1,86 @@
+"""The commands check, up, status and down."""
+
+import json
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+from rich.console import Console
+from rich.table import Table
+
+from kvcluster.config.files import load_config
+from kvcluster.config.schema import DEFAULT_NAME, REDIS_URL_VARIABLE
+from kvcluster.config.sizes import format_size
+from kvcluster.deploy import entry
+from kvcluster.deploy.resolving import resolve_geometry, resolve_model
+from kvcluster.pool.geometry import PoolGeometry
+
+
+def check(path: Path, as_json: bool) -> None:
+    config = load_config(path)
+    report = config.model_dump(mode="json")
+    if geometry := resolve_geometry(config, resolve_model(config)):
+        (band,) = PoolGeometry.within(geometry.layout, config.pool.size).bands
+        report["resolved"] = {
+            "dtype": geometry.model.dtype,
+            "weights": geometry.model.weights,
+            "page_bytes": band.page_bytes,
+            "tokens_per_shard": len(band.pages) * band.page_size,
+        }
+    print(json.dumps(report) if as_json else yaml.safe_dump(report, sort_keys=False).rstrip())
+
+
+def up(path: Path, as_json: bool) -> None:
+    with entry.deploy(path) as cluster:
+        _show(cluster.status(), as_json)
+
+
+def up_locally(path: Path, nodes: int, as_json: bool) -> None:
+    cluster, processes = entry.start_local(None, nodes, load_config(path), dashboard=True)
+    with cluster:
+        variables = {REDIS_URL_VARIABLE: cluster.redis_url, **processes.ray_variables}
+        dashboard = processes.started.dashboard_url
+        _show(cluster.status() | {"dashboard": dashboard, "environment": variables}, as_json)
+        if not as_json:
+            print(f"\nRay's dashboard is at {dashboard}. To use this cluster from another shell:")
+            for name, value in variables.items():
+                print(f"  export {name}={shlex.quote(value)}")
+            print("Ctrl-C stops it.")
+        sys.stdout.flush()
+        signal.pause()
+
+
+def status(name: str | None, redis_url: str | None, as_json: bool) -> None:
+    with entry.connect(name, redis_url=redis_url) as cluster:
+        _show(cluster.status(), as_json)
+
+
+def down(name: str | None, as_json: bool) -> None:
+    name = name or DEFAULT_NAME
+    stopped = entry.down(name)
+    text = f"Stopped {name}." if stopped else f"No deployment named {name} was running."
+    print(json.dumps({"name": name, "stopped": stopped}) if as_json else text)
+
+
+def _show(state: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(state))
+        return
+    console = Console(markup=False, emoji=False, highlight=False)  # users' names stay text
+    model = state["model"] or "any model, until an engine attaches"
+    console.print(f"{state['name']}: {model}; {state['index']} index", soft_wrap=True)
+    table = Table("Shard", "Used", "Pool", "Pages", "Leases", "Workers", box=None)
+    for shard in state["shards"]:
+        workers = [each["name"] for each in state["workers"] if shard["name"] in each["shards"]]
+        sizes = map(format_size, (shard["used_bytes"], shard["pool_bytes"]))
+        table.add_row(
+            shard["name"],
+            *sizes,
+            str(shard["pages"]),
+            str(shard["leases"]),
+            ", ".join(workers) or "-",
+        )
+    console.print(table)

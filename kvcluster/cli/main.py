@@ -1,0 +1,84 @@
+"""The commands' arguments. Each imports its work when it runs, so that --help is quick."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvcluster.errors import one_line
+
+app = typer.Typer(
+    help="The GPU and host memory of a Ray cluster as one prefix cache for LLM engines.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML or JSON file.")]
+Name = Annotated[str | None, typer.Argument(metavar="[NAME]", help="The deployment's name.")]
+
+
+@app.command()
+def check(config: ConfigFile, as_json: Json = False) -> None:
+    """Check a config and print it resolved. Needs no cluster."""
+    from kvcluster.cli import deployments
+
+    deployments.check(config, as_json)
+
+
+@app.command()
+def up(
+    config: ConfigFile,
+    local: Annotated[
+        int | None,
+        typer.Option(metavar="NODES", min=1, help="Start Ray nodes and Redis here, until Ctrl-C."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Start a deployment on the running Ray cluster."""
+    from kvcluster.cli import deployments
+
+    if local is None:
+        deployments.up(config, as_json)
+    else:
+        deployments.up_locally(config, local, as_json)
+
+
+@app.command()
+def status(
+    name: Name = None,
+    redis_url: Annotated[
+        str | None, typer.Option(help="Default: KVCLUSTER_REDIS_URL, or else ask Ray.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a deployment's shards and workers."""
+    from kvcluster.cli import deployments
+
+    deployments.status(name, redis_url, as_json)
+
+
+@app.command()
+def down(name: Name = None, as_json: Json = False) -> None:
+    """Stop a deployment and remove its index entries."""
+    from kvcluster.cli import deployments
+
+    deployments.down(name, as_json)
+
+
+def main(commands: typer.Typer = app) -> None:
+    """Any failure is one line on stderr and a non-zero exit. KVCLUSTER_DEBUG=1 shows the trace."""
+    try:
+        sys.exit(commands(sys.argv[1:] or ["--help"], standalone_mode=False))
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except Exception as error:
+        if os.environ.get("KVCLUSTER_DEBUG"):
+            raise
+        usage = getattr(error, "format_message", None)  # typer's complaints about arguments
+        print(f"kvcluster: {usage() if usage else one_line(error)}", file=sys.stderr)
+        sys.exit(2 if usage else 1)

@@ -1,0 +1,121 @@
+"""A connection to a deployment."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from kvcluster.client.choosing import choose_shard
+from kvcluster.client.lookup import Lookup, look_up
+from kvcluster.client.status import describe
+from kvcluster.errors import ConfigError, KVClusterError, RequestHashError
+from kvcluster.index.directory import Directory
+from kvcluster.index.opening import open_index
+from kvcluster.keys.request import Request
+from kvcluster.metrics.counters import Counters
+from kvcluster.model.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from kvcluster.client.worker import Worker
+
+
+class Cluster:
+    """Made by `kvcluster.local`, `deploy` or `connect`. Safe from many threads.
+
+    It talks to the index and to shards on this machine, never to Ray.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        redis_url: str,
+        index_timeout_s: float,
+        model: ModelSpec | None = None,
+        on_close: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.name = name
+        self.redis_url = redis_url
+        """What another process passes to `connect`. It includes the password, if there is one."""
+        self._model = model
+        self._on_close = on_close
+        self._index = open_index(redis_url, name, index_timeout_s)
+        self._directory = Directory(self._index.index, time.monotonic)
+        self._counters = Counters()
+        self._workers: list[Worker] = []
+
+    def attach(
+        self,
+        name: str,
+        *,
+        node: int | None = None,
+        shard: int | None = None,
+        model: ModelSpec | None = None,
+        weights: str | None = None,
+        endpoint: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> "Worker":
+        """Registers an engine and maps the pool of a shard on this machine.
+
+        `node`, and `shard` within it, pick that shard; left out, it is the one on torch's current
+        GPU. `model` defaults to the deployment's, and `weights` replaces the model's version.
+        """
+        # Here, so that a scheduler never imports torch.
+        from kvcluster.client.worker import Worker
+        from kvcluster.transfer.engine_copy import current_gpu
+
+        labels = dict(labels or {})
+        texts = [name, endpoint or "", weights or "", *labels, *labels.values()]
+        if not name or not all(isinstance(text, str) for text in texts):
+            raise ConfigError(
+                "a worker needs a name; it, endpoint, weights and labels must be text"
+            )
+        shards = list(self._directory.refresh().shards.values())
+        on_gpus = any(each.placement.gpu for each in shards)
+        record = choose_shard(shards, node, shard, current_gpu() if on_gpus else None)
+        model = model or self._model or (record.geometry.model if record.geometry else None)
+        if not isinstance(model, ModelSpec):
+            raise ConfigError("pass model=ModelSpec.from_hf(...), or set model in the config")
+        if weights:
+            model = dataclasses.replace(model, weights=weights)
+        worker = Worker(name, record, model, endpoint, labels)
+        self._workers.append(worker)
+        return worker
+
+    def lookup(self, request: Request, *, worker: str | None = None) -> Lookup:
+        """How much of the request the cluster has, for the named worker or else the best placed.
+
+        With no worker live, it looks in the namespaces that shards still hold pages of. A bad
+        request or an index outage is a miss with a `reason`.
+        """
+        self._counters.add("lookups")
+        try:
+            return look_up(self._directory, request, worker)
+        except RequestHashError as error:
+            self._counters.add(f"uncacheable.{error.reason}")
+            return Lookup(reason=str(error))
+        except KVClusterError as error:
+            self._counters.add("failed_lookups")
+            return Lookup(reason=str(error))
+
+    def status(self) -> dict[str, Any]:
+        """The live shards and workers, as JSON-ready data. Figures are up to a heartbeat old."""
+        return describe(self.name, self._index.kind, self._directory.refresh())
+
+    def stats(self) -> dict[str, int]:
+        """This connection's counters. One that is still zero is absent."""
+        return self._counters.snapshot()
+
+    def close(self) -> None:
+        """Closes its workers. A local cluster stops; any other deployment goes on."""
+        try:
+            while self._workers:
+                self._workers.pop().close()
+            self._index.close()
+        finally:
+            self._on_close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

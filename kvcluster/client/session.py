@@ -1,0 +1,108 @@
+"""A rank's tie to the shard on its own GPU, kept up through that shard's restarts."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+
+from kvcluster.errors import KVClusterError, UnavailableError
+from kvcluster.index.records import ShardRecord
+from kvcluster.rpc.calls import Channel
+from kvcluster.shard.api import Attachment, EngineApi
+from kvcluster.transfer.mapping import MappedPool
+
+logger = logging.getLogger(__name__)
+
+
+class Session:
+    """An attachment to one incarnation. Holding it keeps that incarnation's pool mapped."""
+
+    def __init__(self, shard: ShardRecord, attachment: Attachment) -> None:
+        timeouts = shard.read_timeouts()
+        self.pool = MappedPool(shard.socket, timeouts.call_s, prefault=True)
+        self.id = self.pool.session
+        self.channel = Channel(shard.socket)
+        self.calls = self.channel.bind(EngineApi, timeouts.call_s)
+        self.slow_calls = self.channel.bind(EngineApi, timeouts.pull_s + timeouts.call_s)
+        self.is_answering = True
+        self._lock = threading.Lock()
+        self._held: set[int] = set()
+        self._next_lease = 0
+        try:
+            self.slow_calls.attach(self.id, attachment)
+        except BaseException:
+            self.channel.close()
+            raise
+
+    @contextlib.contextmanager
+    def lease(self) -> Iterator[int]:
+        """A lease number. If the block does not end that lease, the next beat does."""
+        with self._lock:
+            number = self._next_lease
+            self._next_lease += 1
+            self._held.add(number)
+        try:
+            yield number
+        finally:
+            with self._lock:
+                self._held.remove(number)
+
+    def beat(self) -> None:
+        with self._lock:
+            held, next_lease = list(self._held), self._next_lease
+        try:
+            self.calls.beat(self.id, held, next_lease)
+        except KVClusterError:
+            self.is_answering = False
+        else:
+            self.is_answering = True
+
+    def close(self) -> None:
+        with contextlib.suppress(KVClusterError):  # unmapping detaches it too
+            self.calls.detach(self.id)
+        self.channel.close()
+
+
+class SessionKeeper:
+    """Beats, unmaps a dead pool even when the engine is idle, and attaches to its successor."""
+
+    def __init__(self, shard: ShardRecord, attachment: Attachment) -> None:
+        self._shard = shard
+        self._attachment = attachment
+        self._session: Session | None = Session(shard, attachment)
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="kvcluster-beat", daemon=True)
+        self._thread.start()
+
+    def current(self) -> Session:
+        """Raises `UnavailableError` at once while the shard is dead or not answering."""
+        session = self._session
+        if session is None or not session.is_answering:
+            raise UnavailableError(f"{self._shard.name} is not serving this worker")
+        return session
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._drop()
+
+    def _run(self) -> None:
+        while not self._closed.wait(self._shard.read_timeouts().heartbeat_s):
+            if self._session and not self._session.pool.is_alive():
+                logger.warning("%s has gone; requests miss until it is back", self._shard.name)
+                self._drop()
+            if self._session:
+                self._session.beat()
+            else:
+                self._reattach()
+
+    def _reattach(self) -> None:
+        try:
+            self._session = Session(self._shard, self._attachment)
+        except Exception as error:
+            logger.debug("cannot attach to %s yet: %s", self._shard.name, str(error))
+
+    def _drop(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            session.close()

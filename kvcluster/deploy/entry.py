@@ -1,0 +1,134 @@
+"""The ways to get a `Cluster`, and to end a deployment."""
+
+import dataclasses
+import logging
+import os
+import secrets
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from kvcluster.client.cluster import Cluster
+from kvcluster.config.files import ConfigSource, load_config
+from kvcluster.config.schema import (
+    DEFAULT_NAME,
+    REDIS_URL_VARIABLE,
+    Config,
+    Timeouts,
+    checked_index_url,
+    checked_name,
+)
+from kvcluster.config.urls import redact
+from kvcluster.deploy.local import LocalCluster
+from kvcluster.deploy.resolving import resolve_geometry, resolve_model
+from kvcluster.errors import DeploymentError
+from kvcluster.index.opening import MEMORY_SCHEME, open_index, require_index
+from kvcluster.index.redis_index import live_deployments
+from kvcluster.index.redis_server import RedisServer
+from kvcluster.model.spec import ModelSpec
+
+logger = logging.getLogger("kvcluster")
+
+
+def local(
+    model: ModelSpec | str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    *,
+    nodes: int = 1,
+    config: ConfigSource | None = None,
+) -> Cluster:
+    """Starts Ray nodes, Redis and a deployment on loopback. Closing the cluster removes them.
+
+    `model` replaces the config's. With neither, the first engine to attach sets the geometry.
+    The config's `redis_url` is not used.
+    """
+    return start_local(model, nodes, load_config(config or {}), dashboard=False)[0]
+
+
+def start_local(
+    model: ModelSpec | str | os.PathLike[str] | Mapping[str, Any] | None,
+    nodes: int,
+    config: Config,
+    dashboard: bool,
+) -> tuple[Cluster, LocalCluster]:
+    if model is None:
+        model = resolve_model(config)
+    elif not isinstance(model, ModelSpec):
+        model = ModelSpec.from_hf(model)
+    if model and not model.weights:  # nothing older can be in a cluster that starts now
+        model = dataclasses.replace(model, weights=f"local:{secrets.token_hex(8)}")
+    processes = LocalCluster(nodes, config, resolve_geometry(config, model), dashboard)
+    url = processes.started.redis_url
+    if url.startswith(MEMORY_SCHEME):
+        logger.warning(
+            "kvcluster: no redis-server or valkey-server found, so the index is in memory"
+        )
+    return Cluster(config.name, url, config.timeouts.index_s, model, processes.close), processes
+
+
+def deploy(config: ConfigSource) -> Cluster:
+    """Starts a deployment on the running Ray cluster, where it outlives this process.
+
+    It returns when every shard serves. Deploying the same config again changes nothing.
+    """
+    config = load_config(config)
+    model = resolve_model(config)
+    geometry = resolve_geometry(config, model)
+    require_index(config.redis_url, config.timeouts.call_s)
+    from kvcluster.deploy import on_ray  # here, so that a scheduler never imports Ray
+
+    with on_ray.joined_ray():
+        on_ray.start(config, geometry)
+    return Cluster(config.name, config.redis_url, config.timeouts.index_s, model)
+
+
+def connect(name: str | None = None, *, redis_url: str | None = None) -> Cluster:
+    """Connects to a running deployment.
+
+    Given `redis_url`, or KVCLUSTER_REDIS_URL, it needs neither Ray nor torch, and `name` may be
+    left out if that Redis has one deployment. Otherwise it asks Ray for the address.
+    """
+    url = redis_url or os.environ.get(REDIS_URL_VARIABLE) or _ask_ray(name or DEFAULT_NAME)
+    url = checked_index_url(url)
+    require_index(url, Timeouts().call_s)
+    name = checked_name(name or _only_deployment(url))
+    with closing(open_index(url, name, Timeouts().call_s)) as opened:
+        shards = opened.index.registry().shards
+    if not shards:
+        raise DeploymentError(f"the index at {redact(url)} has no live deployment named {name!r}")
+    return Cluster(name, url, shards[0].read_timeouts().index_s)
+
+
+def down(name: str = DEFAULT_NAME) -> bool:
+    """Stops a deployment on the running Ray cluster. False if there was none."""
+    from kvcluster.deploy import on_ray
+
+    with on_ray.joined_ray():
+        return on_ray.stop(checked_name(name))
+
+
+def _ask_ray(name: str) -> str:
+    from kvcluster.deploy import on_ray
+
+    try:
+        with on_ray.joined_ray():
+            return on_ray.deployed_config(checked_name(name)).redis_url
+    except DeploymentError as error:
+        raise DeploymentError(
+            f"{error}; or give its Redis address, as in {REDIS_URL_VARIABLE}"
+        ) from None
+
+
+def _only_deployment(url: str) -> str:
+    if url.startswith(MEMORY_SCHEME):
+        return DEFAULT_NAME
+    server = RedisServer(url, Timeouts().call_s)
+    with server.client:
+        names = live_deployments(server)
+    if len(names) == 1:
+        return names[0]
+    if DEFAULT_NAME in names:
+        return DEFAULT_NAME
+    found = (
+        f"has the deployments {', '.join(names)}; name one" if names else "has no live deployment"
+    )
+    raise DeploymentError(f"Redis at {server.address} {found}")

@@ -1,0 +1,173 @@
+"""Starts, finds and stops a deployment's actors on a running Ray cluster."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import ray
+
+from kvcluster.config.schema import Config
+from kvcluster.errors import DeploymentError, KVClusterError, UnavailableError, one_line
+from kvcluster.index.opening import MEMORY_SCHEME
+from kvcluster.index.records import Geometry, require_protocol
+from kvcluster.index.redis_index import RedisIndex
+from kvcluster.index.redis_server import RedisServer
+from kvcluster.shard.placement import select_nodes
+from kvcluster_actors.calls import call, find_actor, result
+from kvcluster_actors.index import IndexActor
+from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
+from kvcluster_actors.nodes import live_nodes
+from kvcluster_actors.supervisor import Supervisor, shard_actor_names
+
+logger = logging.getLogger(__name__)
+
+_CALL_S = 30.0
+
+
+@contextlib.contextmanager
+def joined_ray() -> Iterator[None]:
+    """Uses the caller's Ray connection, or makes one for the block. It never starts a cluster."""
+    if ray.is_initialized():
+        yield
+        return
+    try:
+        ray.init(address="auto", logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise DeploymentError(
+            f"cannot join a Ray cluster; start one or set RAY_ADDRESS ({one_line(error)[:200]})"
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def start(config: Config, geometry: Geometry | None) -> None:
+    """Returns when every shard serves. A new deployment that fails is removed again."""
+    try:
+        supervisor, is_new = find_actor(SUPERVISOR_NAME, namespace_of(config.name)), False
+    except UnavailableError:
+        supervisor, is_new = _create_supervisor(config, geometry), True
+    # Also for a new one: of two racing deployments, one gets the other's supervisor.
+    _require_same(config, geometry, *_settings(supervisor, config.timeouts.start_s))
+    try:
+        _await_shards(supervisor, config.timeouts.start_s)
+    except KVClusterError:
+        if is_new:
+            stop(config.name)
+        raise
+
+
+def deployed_config(name: str) -> Config:
+    try:
+        supervisor = find_actor(SUPERVISOR_NAME, namespace_of(name))
+    except UnavailableError:
+        raise DeploymentError(f"this Ray cluster has no deployment named {name!r}") from None
+    return _settings(supervisor, _CALL_S)[0]
+
+
+def stop(name: str) -> bool:
+    """Ends the actors and removes their index entries. False if there were none."""
+    namespace, config, found = namespace_of(name), None, False
+    with contextlib.suppress(UnavailableError):
+        supervisor, found = find_actor(SUPERVISOR_NAME, namespace), True
+        with contextlib.suppress(KVClusterError):  # a broken or older deployment must stop too
+            config = _settings(supervisor, _CALL_S)[0]
+            call(supervisor, time.monotonic() + _CALL_S, "stop")
+        ray.kill(supervisor)
+    shards = []
+    for actor_name in shard_actor_names(name):
+        with contextlib.suppress(UnavailableError):
+            shards.append(find_actor(actor_name, namespace))
+    if shards:
+        ray.wait([shard.stop.remote() for shard in shards], num_returns=len(shards), timeout=5)
+    for shard in shards:
+        ray.kill(shard)
+    if config and not config.redis_url.startswith(MEMORY_SCHEME):
+        _clear_index(config)
+    return found or bool(shards)
+
+
+def host_memory_index(socket: str) -> Any:
+    """The actor lives as long as the caller keeps its handle."""
+    actor = ray.remote(IndexActor).options(num_cpus=0, max_restarts=-1).remote(socket)
+    result(actor.ready.remote(), _CALL_S, "the in-memory index")
+    return actor
+
+
+def _create_supervisor(config: Config, geometry: Geometry | None) -> Any:
+    nodes, labels = live_nodes(), config.placement.node_labels
+    if not select_nodes(nodes, config.placement, on_gpus=False):
+        raise DeploymentError(f"placement.node_labels: no Ray node has the labels {labels}")
+    has_gpus = bool(select_nodes(nodes, config.placement, on_gpus=True))
+    if config.pool.device == "cuda" and not has_gpus:
+        raise DeploymentError("pool.device is cuda, but no selected Ray node has a GPU")
+    actor = ray.remote(Supervisor).options(
+        name=SUPERVISOR_NAME,
+        namespace=namespace_of(config.name),
+        lifetime="detached",
+        get_if_exists=True,
+        max_restarts=-1,
+        max_concurrency=8,
+        num_cpus=0,
+    )
+    return actor.remote(config, geometry, has_gpus and config.pool.device != "cpu")
+
+
+def _settings(supervisor: Any, timeout_s: float) -> tuple[Config, Geometry | None]:
+    deadline = time.monotonic() + timeout_s
+    require_protocol(call(supervisor, deadline, "protocol"))
+    config, geometry = call(supervisor, deadline, "settings")
+    return config, geometry
+
+
+def _require_same(
+    config: Config, geometry: Geometry | None, running: Config, running_geometry: Geometry | None
+) -> None:
+    changed = list(_differences(config.model_dump(), running.model_dump()))
+    if not changed and geometry and geometry != running_geometry:
+        changed = ["model (its config or weights)"]
+    if changed:
+        raise DeploymentError(
+            f"{config.name!r} is already deployed with another {', '.join(changed)}; "
+            f"run `kvcluster down {config.name}` first"
+        )
+
+
+def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[str]:
+    for key in sorted(ours.keys() | theirs.keys()):
+        if isinstance(ours.get(key), dict) and isinstance(theirs.get(key), dict):
+            yield from (f"{key}.{inner}" for inner in _differences(ours[key], theirs[key]))
+        elif ours.get(key) != theirs.get(key):
+            yield key
+
+
+def _await_shards(supervisor: Any, timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    while True:
+        progress = call(supervisor, time.monotonic() + _CALL_S, "progress")
+        for name, error in progress.failures.items():
+            raise type(error)(f"{name}: {error}")
+        if not progress.waiting:
+            return
+        if time.monotonic() > deadline:
+            name, why = next(iter(progress.waiting.items()))
+            raise DeploymentError(f"{name} is not serving after {timeout_s:g} s: {why}")
+        time.sleep(0.05)
+
+
+def _clear_index(config: Config) -> None:
+    server = RedisServer(config.redis_url, config.timeouts.call_s)
+    index = RedisIndex(server, config.name)
+    try:
+        for shard in index.registry().shards:
+            index.withdraw(shard.name, shard.incarnation)
+        while index.sweep():
+            pass
+        index.forget()
+    except KVClusterError as error:
+        logger.warning("the deployment's keys stay in Redis until they expire: %s", error)
+    finally:
+        server.client.close()

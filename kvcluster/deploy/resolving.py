@@ -1,0 +1,24 @@
+"""Everything about a config that can be checked without a cluster."""
+
+from kvcluster.config.schema import Config
+from kvcluster.index.records import Geometry
+from kvcluster.model.spec import ModelSpec
+from kvcluster.pool.geometry import PoolGeometry
+from kvcluster.pool.layout import PageLayout
+
+
+def resolve_model(config: Config) -> ModelSpec | None:
+    if config.model is None:
+        return None
+    return ModelSpec.from_hf(
+        config.model, revision=config.revision, dtype=config.dtype, weights=config.weights
+    )
+
+
+def resolve_geometry(config: Config, model: ModelSpec | None) -> Geometry | None:
+    """Raises `PoolError` if the pool has no room for a page of the model."""
+    if model is None:
+        return None
+    layout = PageLayout.of(model, config.block_size)
+    PoolGeometry.within(layout, config.pool.size)
+    return Geometry(model, layout)

@@ -1,0 +1,62 @@
+"""Small things that tests are built from."""
+
+import time
+import uuid
+
+import torch
+
+from kvcluster import ModelSpec, Request
+
+BLOCK = 16
+TINY_CONFIG = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "hidden_size": 32,
+    "vocab_size": 1000,
+    "dtype": "bfloat16",
+}
+TINY_PAGE_BYTES = 2048
+
+
+def tiny_model(weights="v1", **changes):
+    return ModelSpec.from_hf(TINY_CONFIG | changes, weights=weights)
+
+
+def fresh_request(num_tokens):
+    """A request that no other test has saved."""
+    return Request([n % 1000 for n in range(num_tokens)], salt=uuid.uuid4().hex)
+
+
+def random_kv(worker, num_tokens, seed=0):
+    """Every bit pattern, NaNs too, so that only an exact copy compares equal."""
+    generator = torch.Generator().manual_seed(seed)
+    kv = worker.empty_kv(num_tokens)
+    for layer in kv:
+        for tensor in layer:
+            raw = tensor.view(torch.uint8)
+            raw.copy_(torch.randint(256, raw.shape, dtype=torch.uint8, generator=generator))
+    return kv
+
+
+def kv_bytes(kv, num_tokens):
+    tensors = (tensor[:num_tokens].contiguous() for layer in kv for tensor in layer)
+    return b"".join(each.view(torch.uint8).cpu().numpy().tobytes() for each in tensors)
+
+
+def eventually(condition, timeout_s=60):
+    """Waits for a truthy result and returns it. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+class Clock:
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
