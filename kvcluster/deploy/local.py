@@ -25,8 +25,8 @@ _MAX_TEMP_PATH = 12  # Ray's socket paths, which start with it, must fit in 107 
 
 
 def find_redis_server() -> str | None:
-    """On PATH, or beside this Python, where `make setup` and conda put it."""
-    path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+    """Beside this Python, where `make setup` and conda put it, or else on PATH."""
+    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     found = shutil.which("redis-server", path=path) or shutil.which("valkey-server", path=path)
     return found and os.path.abspath(found)
 

@@ -1,0 +1,33 @@
+# ARGS goes to the command: make demo ARGS=--json, make test ARGS="tests/keys -x".
+BIN := .venv/bin
+
+.PHONY: help setup demo test lint format
+
+help:
+	@echo "make setup   create .venv from pinned versions, and get Redis if there is none"
+	@echo "make demo    reuse a prefix across two local Ray nodes"
+	@echo "make test    run the tests"
+	@echo "make lint    check style, types and import rules"
+	@echo "make format  apply the style"
+
+# Set-up talks on stderr, so that the output of `make demo ARGS=--json` is only JSON.
+setup:
+	@scripts/setup-venv.sh >&2
+	@scripts/setup-redis.sh >&2
+
+demo: setup
+	@$(BIN)/kvcluster demo $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@mkdir -p build/lint && ln -sfn ../../actors build/lint/kvcluster_actors
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: setup
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
