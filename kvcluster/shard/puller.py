@@ -80,10 +80,8 @@ class Puller:
                 if failure == "nccl":  # that link is gone, and the owner gets a try over TCP
                     continue
             found = self._pin(lease_id, keys)
-            # Whatever came of it, this owner is not asked again for the page that we lack first.
-            lacking = next((position for position in wanted if found[position] is None), None)
-            if lacking is not None:
-                del holders[lacking][owner.incarnation]
+            for position in wanted:  # whatever came of it, this owner is not asked for them again
+                del holders[position][owner.incarnation]
         return Held(leading(found), dict(pulled), failure if None in found else None)
 
     def _pin(self, lease_id: LeaseId, keys: list[bytes]) -> list[int | None]:

@@ -1,0 +1,75 @@
+"""Real shards, sockets and Redis in the test's own process, with direct calls in place of Ray's.
+
+A test can then reach into a shard, and act at an exact point of a race.
+"""
+
+import uuid
+from functools import partial
+
+from kvcluster.client.cluster import Cluster
+from kvcluster.config.files import load_config
+from kvcluster.deploy.resolving import resolve_geometry
+from kvcluster.errors import UnavailableError
+from kvcluster.index.records import Placement
+from kvcluster.rpc.calls import proxy
+from kvcluster.shard.api import PeerApi
+from kvcluster.shard.shard import Shard
+from tests.builders import eventually, tiny_model
+
+
+class InProcessCluster(Cluster):
+    def __init__(
+        self, redis_url, nodes=2, pool_bytes=1 << 20, model=None, timeouts=None, **settings
+    ):
+        model = model or tiny_model()
+        self.config = load_config(
+            {
+                "name": uuid.uuid4().hex,
+                "redis_url": redis_url,
+                "pool": {"size": pool_bytes},
+                # A busy test machine must not look like an outage.
+                "timeouts": {"index_s": 5, "call_s": 10, "heartbeat_s": 0.25} | (timeouts or {}),
+                **settings,
+            }
+        )
+        super().__init__(
+            self.config.name, redis_url, self.config.timeouts.index_s, model, self._stop_all
+        )
+        self.geometry = resolve_geometry(self.config, model)
+        self.before_peer_call = lambda method, *arguments: None
+        self.shards = {}
+        for node in range(nodes):
+            self.start(node)
+
+    def start(self, node):
+        placement = Placement(node=node, node_id=f"{node:08x}", slot=0, gpu=None)
+        shard = Shard(self.config, placement, "127.0.0.1", self._find_peer, lambda _: self.geometry)
+        shard.adopt(self.geometry)
+        self.shards[node] = shard
+        eventually(lambda: shard.publisher.failure is None)
+
+    def stop(self, node):
+        shard = self.shards.pop(node)
+        with shard.contents as store:
+            store.check_invariants()
+        shard.close()
+
+    def leases(self, node):
+        with self.shards[node].contents as store:
+            return store.num_leases
+
+    def counters(self, node):
+        return self.shards[node].describe().stats.counters
+
+    def _find_peer(self, record, deadline):
+        return proxy(PeerApi, partial(self._call, record.placement.node))
+
+    def _call(self, node, method, *arguments):
+        self.before_peer_call(method, *arguments)
+        if node not in self.shards:
+            raise UnavailableError("the actor is dead")
+        return getattr(self.shards[node].lender, method)(*arguments)
+
+    def _stop_all(self):
+        for node in list(self.shards):
+            self.stop(node)

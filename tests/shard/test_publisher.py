@@ -1,0 +1,70 @@
+"""The index refills unaided, whatever happens to Redis."""
+
+import pytest
+
+from tests.builders import TINY_PAGE_BYTES, eventually, fresh_request, random_kv
+from tests.in_process import InProcessCluster
+from tests.redis_process import RedisProcess
+
+
+@pytest.fixture
+def server(tmp_path):
+    with RedisProcess(tmp_path) as running:
+        yield running
+
+
+@pytest.fixture
+def shards(server):
+    with InProcessCluster(server.url, pool_bytes=6 * TINY_PAGE_BYTES) as running:
+        yield running
+
+
+def saved(worker):
+    request = fresh_request(65)
+    assert worker.save(request, random_kv(worker, 64)) == 64
+    return request
+
+
+def test_after_a_flush(server, shards):
+    request = saved(shards.attach("a", node=0))
+    server.client.flushall()
+    eventually(lambda: shards.lookup(request).tokens == 64)
+    assert shards.counters(0)["index_rebuilds"] == 1
+
+
+def test_after_redis_evicts_only_the_entries(server, shards):
+    request = saved(shards.attach("a", node=0))
+    server.client.delete(f"kvcluster:1:{shards.name}:blocks")
+    eventually(lambda: shards.lookup(request).tokens == 64)
+
+
+def test_local_hits_go_on_during_an_outage(server, shards):
+    a, b = shards.attach("a", node=0), shards.attach("b", node=1)
+    server.stop()
+    request = saved(a)
+    assert (a.load(request, a.empty_kv(64)), b.load(request, b.empty_kv(64))) == (64, 0)
+    assert b.stats()["failed_pulls.index"] == 1
+    assert "Redis at" in shards.lookup(request).reason
+    server.start()
+    eventually(lambda: b.load(request, b.empty_kv(64)) == 64)
+
+
+def test_after_a_rollback_evicted_pages_are_not_listed(server, shards):
+    a = shards.attach("a", node=0)
+    evicted = saved(a)
+    server.client.save()
+    kept = saved(a)
+    server.stop()
+    server.start()
+    eventually(lambda: shards.lookup(kept).tokens == 64)
+    assert shards.lookup(evicted).tokens == 0
+
+
+def test_after_redis_was_full(server, shards):
+    a = shards.attach("a", node=0)
+    server.client.config_set("maxmemory", 1)
+    request = saved(a)
+    assert a.load(request, a.empty_kv(64)) == 64
+    assert shards.lookup(request).tokens == 0
+    server.client.config_set("maxmemory", 0)
+    eventually(lambda: shards.lookup(request).tokens == 64)

@@ -1,0 +1,109 @@
+import pytest
+
+from kvcluster.transfer import tcp
+from tests.builders import TINY_PAGE_BYTES, eventually, fresh_request, kv_bytes, random_kv
+from tests.in_process import InProcessCluster
+
+TEN_PAGES = 12 * TINY_PAGE_BYTES  # with the sink and the padding
+
+
+@pytest.fixture
+def shards(redis_server):
+    with InProcessCluster(redis_server.url, nodes=3, pool_bytes=TEN_PAGES) as running:
+        yield running
+        eventually(lambda: not any(map(running.leases, running.shards)))
+
+
+@pytest.fixture
+def workers(shards):
+    return [shards.attach(name, node=node) for node, name in enumerate("abc")]
+
+
+def load(worker, request, kv):
+    """The tokens loaded, having checked their bytes."""
+    loaded = worker.empty_kv(len(request.tokens))
+    num_tokens = worker.load(request, loaded)
+    assert kv_bytes(loaded, num_tokens) == kv_bytes(kv, num_tokens)
+    return num_tokens
+
+
+def flood(worker, num_blocks=10):
+    worker.save(fresh_request(16 * num_blocks), random_kv(worker, 16 * num_blocks, seed=99))
+
+
+def once_before(shards, method, action):
+    pending = [action]
+
+    def hook(called, *_):
+        if called == method and pending:
+            pending.pop()()
+
+    shards.before_peer_call = hook
+
+
+def test_only_the_missing_tail_is_pulled(workers):
+    a, b, _ = workers
+    request, kv = fresh_request(129), random_kv(a, 128)
+    a.save(request, kv)
+    b.save(request, [[tensor[:48] for tensor in layer] for layer in kv])
+    assert load(b, request, kv) == 128
+    assert b.stats()["pulled_bytes.tcp"] == 5 * TINY_PAGE_BYTES
+
+
+def test_lending_a_tail_does_not_make_it_outlive_its_prefix(shards, workers):
+    a, b, _ = workers
+    request, kv = fresh_request(129), random_kv(a, 128)
+    a.save(request, kv)
+    b.save(request, [[tensor[:48] for tensor in layer] for layer in kv])
+    load(b, request, kv)
+    shards.stop(1)
+    flood(a, 6)
+    assert load(a, request, kv) == 64
+
+
+def test_the_owner_overrules_a_stale_hint_and_another_owner_serves(shards, workers):
+    a, b, c = workers
+    request, kv = fresh_request(129), random_kv(a, 128)
+    a.save(request, kv)
+    b.save(request, [[tensor[:96] for tensor in layer] for layer in kv])
+    once_before(shards, "offer", lambda: flood(a, 8))
+    assert load(c, request, kv) == 96
+    assert shards.counters(2)["stale_hints"] == 1
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_an_owner_that_dies_after_the_probe_is_a_counted_miss(shards, workers, restart):
+    a, b, _ = workers
+    request, kv = fresh_request(65), random_kv(a, 64)
+    a.save(request, kv)
+    once_before(shards, "offer", lambda: (shards.stop(0), restart and shards.start(0)))
+    assert load(b, request, kv) == 0
+    assert b.stats()["failed_pulls.peer"] == 1
+
+
+def test_a_corrupt_transfer_is_discarded_and_its_slots_are_free(shards, workers, monkeypatch):
+    a, b, _ = workers
+    request, kv = fresh_request(65), random_kv(a, 64)
+    a.save(request, kv)
+    real_pull = tcp.pull
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            tcp, "pull", lambda at, ticket, keys, *rest: real_pull(at, ticket, keys[::-1], *rest)
+        )
+        assert load(b, request, kv) == 0
+    assert b.stats()["failed_pulls.checksum"] == 1
+    assert shards.shards[1].describe().stats.used_bytes == 0
+    assert load(b, request, kv) == 64
+
+
+def test_a_pull_takes_what_fits_beside_leased_pages(workers):
+    a, b, _ = workers
+    request, kv = fresh_request(129), random_kv(a, 128)
+    a.save(request, kv)
+    busy = fresh_request(7 * 16 + 1)
+    b.save(busy, random_kv(b, 7 * 16))
+    with b.hold(busy):
+        assert load(b, request, kv) == 48
+        assert load(b, request, kv) == 48
+    assert b.stats()["failed_pulls.pool_full"] == 1
+    assert load(b, request, kv) == 128
