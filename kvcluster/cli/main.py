@@ -2,12 +2,13 @@
 
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvcluster.errors import one_line
+from kvcluster.errors import KVClusterError, one_line
 
 app = typer.Typer(
     help="The GPU and host memory of a Ray cluster as one prefix cache for LLM engines.",
@@ -20,6 +21,21 @@ app = typer.Typer(
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML or JSON file.")]
 Name = Annotated[str | None, typer.Argument(metavar="[NAME]", help="The deployment's name.")]
+
+
+@app.command()
+def demo(
+    model: Annotated[
+        str, typer.Option(metavar="NAME", help="A model on the Hugging Face hub, or a folder.")
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    as_json: Json = False,
+) -> None:
+    """Start two Ray nodes here, and reuse a long prompt's prefix across them."""
+    if find_spec("transformers") is None:
+        raise KVClusterError("the demo needs transformers: pip install 'kvcluster[transformers]'")
+    from kvcluster.cli.demo import demo
+
+    demo(model, as_json)
 
 
 @app.command()

@@ -1,0 +1,167 @@
+"""`generate`, with a load before it and a save after it."""
+
+import dataclasses
+import logging
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+
+from kvcluster.client.cluster import Cluster
+from kvcluster.client.worker import Worker
+from kvcluster.engines.transformers.binding import Binding
+from kvcluster.engines.transformers.caches import CACHE_ARGUMENT, empty_cache, first_row, read_cache
+from kvcluster.engines.transformers.calls import Call, read_call
+from kvcluster.engines.transformers.model_state import require_plain_forward
+from kvcluster.engines.transformers.weights import Stamp, take_stamp
+from kvcluster.errors import ModelError, RequestHashError, one_line
+from kvcluster.metrics.counters import Counters
+from kvcluster.model.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reuse:
+    """What the cache did for one call."""
+
+    tokens: int = 0
+    """How many of the prompt's tokens were loaded and not computed."""
+    pulled_bytes: Mapping[str, int] = field(default_factory=dict)
+    """What other shards sent for them, by transport: `mapped`, `nccl` or `tcp`."""
+    reason: str | None = None
+    """Why the call went around the cache, if it did."""
+
+
+class CachedModel:
+    """Made by `attach`. As safe from many threads as the model is."""
+
+    def __init__(self, model: Any, binding: Binding) -> None:
+        self._model = model
+        self._binding = binding
+        self._counters = Counters()
+        self._thread = threading.local()
+
+    def generate(self, *args: Any, salt: str | None = None, **kwargs: Any) -> Any:
+        """Takes, returns and raises what `model.generate` does.
+
+        Calls share blocks only when their salts are equal. A call that cannot be keyed, or that
+        the cache fails, is computed in full and counted in `stats`.
+        """
+        self._counters.add("calls")
+        try:
+            call = read_call(self._model, args, kwargs, salt)
+            require_plain_forward(self._model)
+            worker, stamp = self._binding.current()
+            _require_stable(call, worker.model)
+        except RequestHashError as error:
+            reason = error.reason
+        except Exception as error:
+            logger.warning("cannot key this call: %s", one_line(error))
+            reason = "invalid"
+        else:
+            cache = self._load(worker, call)
+            output = self._model.generate(**call.arguments, **{CACHE_ARGUMENT: cache})
+            self._save(worker, stamp, call, output, cache)
+            return output
+        self._counters.add(f"uncacheable.{reason}")
+        self._thread.reuse = Reuse(reason=reason)
+        return self._model.generate(*args, **kwargs)
+
+    @property
+    def last_reuse(self) -> Reuse:
+        """For this thread's latest call. It is set before the first token."""
+        return getattr(self._thread, "reuse", Reuse())
+
+    def update_weights(self, weights: str | None = None) -> None:
+        """Names the model's weights as they are now; left out, the name is their digest."""
+        self._binding.identify(weights)
+
+    def stats(self) -> dict[str, int]:
+        """The counters since `attach`, its worker's too. One that is still zero is absent."""
+        return dict(sorted((self._binding.stats() + Counter(self._counters.snapshot())).items()))
+
+    def close(self) -> None:
+        """Leaves the cluster. What it saved stays, and later calls run uncached."""
+        self._binding.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _load(self, worker: Worker, call: Call) -> Any:
+        try:
+            with worker.hold(call.request) as hit:
+                cache = read_cache(hit, self._model, worker.model, call.num_rows)
+            tokens = cache.get_seq_length()
+            reuse = Reuse(tokens=tokens, pulled_bytes=hit.pulled_bytes if tokens else {})
+        except Exception as error:
+            self._count_failure("failed_loads", error)
+            cache, reuse = empty_cache(self._model), Reuse()
+        self._thread.reuse = reuse
+        return cache
+
+    def _save(self, worker: Worker, stamp: Stamp, call: Call, output: Any, cache: Any) -> None:
+        try:
+            require_plain_forward(self._model)
+            if take_stamp(self._model) != stamp:
+                raise RequestHashError("the weights changed during the call", "weights")
+            tokens = call.request.tokens
+            # Beams are reordered, so with several rows only the prompt is known to match the KV.
+            if call.num_rows == 1:
+                sequences = output if isinstance(output, torch.Tensor) else output.sequences
+                tokens = sequences[0, :-1].tolist()  # the last token was never fed back
+            request = dataclasses.replace(
+                call.request, tokens=tokens[: worker.model.max_stable_tokens]
+            )
+            worker.save(request, first_row(cache))
+        except RequestHashError as error:
+            self._counters.add(f"failed_saves.{error.reason}")
+        except Exception as error:
+            self._count_failure("failed_saves", error)
+
+    def _count_failure(self, what: str, error: Exception) -> None:
+        self._counters.add(f"{what}.engine")
+        logger.warning("%s: %s", what.replace("_", " "), one_line(error))
+
+
+def attach(
+    cluster: Cluster,
+    model: Any,
+    *,
+    name: str,
+    node: int | None = None,
+    shard: int | None = None,
+    weights: str | None = None,
+    endpoint: str | None = None,
+    labels: Mapping[str, str] | None = None,
+) -> CachedModel:
+    """Registers a loaded causal language model as a worker. The model itself is not changed.
+
+    `weights` is your version of the weights and config, in place of a digest that reads them
+    all. The other arguments are those of `Cluster.attach`.
+    """
+    if not (isinstance(model, torch.nn.Module) and hasattr(model, "generate")):
+        raise ModelError(
+            f"model must be a loaded transformers model that generates, not {type(model).__name__}"
+        )
+
+    def attach_worker(spec: ModelSpec) -> Worker:
+        # The cluster picks the shard on torch's current GPU, which need not be the model's.
+        with torch.cuda.device(model.device if model.device.type == "cuda" else -1):
+            return cluster.attach(
+                name, node=node, shard=shard, model=spec, endpoint=endpoint, labels=labels
+            )
+
+    return CachedModel(model, Binding(model, attach_worker, weights))
+
+
+def _require_stable(call: Call, spec: ModelSpec) -> None:
+    # At the limit itself, dynamic RoPE keeps the frequencies of an earlier, longer call.
+    if spec.max_stable_tokens is not None and len(call.request.tokens) >= spec.max_stable_tokens:
+        raise RequestHashError("at this length RoPE varies with the length", "rope")

@@ -1,0 +1,101 @@
+"""Keeps a worker attached in the namespace of the model as it is now."""
+
+import dataclasses
+import logging
+import secrets
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from kvcluster.client.worker import Worker
+from kvcluster.engines.transformers.weights import Stamp, digest_model, take_stamp
+from kvcluster.errors import ConfigError, RequestHashError, one_line
+from kvcluster.model.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+_RETRY_S = 10.0
+
+
+class Binding:
+    """Safe from many threads."""
+
+    def __init__(
+        self, model: Any, attach: Callable[[ModelSpec], Worker], weights: str | None
+    ) -> None:
+        self._model = model
+        self._attach = attach
+        self._lock = threading.RLock()
+        self._worker: Worker | None = None
+        self._earlier_counts: Counter[str] = Counter()
+        self._retry_at = 0.0
+        self._is_closed = False
+        self.identify(weights)
+
+    def identify(self, weights: str | None) -> None:
+        """Attaches under this version, or else a digest. Raises if it cannot."""
+        if weights is not None and not (weights and isinstance(weights, str)):
+            raise ConfigError(f"weights must be a version as text, not {weights!r}")
+        with self._lock:
+            if self._is_closed:
+                raise ConfigError("this model's worker is closed; attach it again")
+            self._by_digest = weights is None
+            self._leave(take_stamp(self._model), weights)
+            self._join()
+
+    def current(self) -> tuple[Worker, Stamp]:
+        """The worker, and the model's state that it stands for. Raises `RequestHashError`."""
+        with self._lock:
+            if self._is_closed:
+                raise RequestHashError("the worker is closed", "closed")
+            stamp = take_stamp(self._model)
+            if len(stamp.devices) > 1:
+                raise RequestHashError("the model is on several devices", "devices")
+            if stamp != self._stamp:
+                self._earlier_counts["weights_changes"] += 1
+                # The user's version named the old weights, and says that a digest is unwanted.
+                self._leave(stamp, None if self._by_digest else f"changed:{secrets.token_hex(16)}")
+            if self._worker is None and time.monotonic() >= self._retry_at:
+                try:
+                    self._join()
+                except Exception as error:
+                    self._retry_at = time.monotonic() + _RETRY_S
+                    logger.warning("the changed model runs uncached: %s", one_line(error))
+            if self._worker is None:
+                raise RequestHashError("the changed model could not attach", "detached")
+            return self._worker, self._stamp
+
+    def stats(self) -> Counter[str]:
+        with self._lock:
+            return self._earlier_counts + Counter(self._worker.stats() if self._worker else {})
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._detach()
+
+    def _leave(self, stamp: Stamp, weights: str | None) -> None:
+        self._detach()
+        self._stamp, self._weights, self._retry_at = stamp, weights, 0.0
+
+    def _join(self) -> None:
+        spec = _describe(self._model)  # first, so that a refusal does not wait for a digest
+        self._weights = self._weights or digest_model(self._model)
+        self._worker = self._attach(dataclasses.replace(spec, weights=self._weights))
+
+    def _detach(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
+            self._earlier_counts.update(worker.stats())
+
+
+def _describe(model: Any) -> ModelSpec:
+    config = model.config.to_dict()
+    spec = ModelSpec.from_hf(config, dtype=model.dtype)
+    rope = config.get("rope_parameters") or {}
+    if rope.get("rope_type") == "longrope":  # it switches at the length that it was trained on
+        return dataclasses.replace(spec, max_stable_tokens=rope["original_max_position_embeddings"])
+    return spec
