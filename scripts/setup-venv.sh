@@ -12,7 +12,7 @@ STAMP=.venv/installed-from
 say() { echo "setup: $*"; }
 fail() { say "$*" >&2; exit 1; }
 pip() { .venv/bin/python -m pip --disable-pip-version-check "$@"; }
-pip_install() { pip install --quiet "$@"; }
+pip_install() { pip install --quiet --quiet "$@"; } # errors only
 
 driver_cuda() {
     local major
@@ -43,23 +43,6 @@ install_torch_build() {
     pip_install --no-deps --retries 1 --timeout 20 --index-url "$TORCH_INDEX/$1" "$wanted" 2>/dev/null
 }
 
-install_torch() {
-    case $cuda in
-    none)
-        install_torch_build cpu ||
-            say "no CPU build is within reach, so torch will be the default build (several GB)"
-        ;;
-    12)
-        install_torch_build cu126 ||
-            fail "no CUDA 12 build of torch is within reach; update the driver or set KVCLUSTER_CUDA=none"
-        ;;
-    13)
-        say "installing torch $torch_version for CUDA 13 (several GB)"
-        pip_install --no-deps "torch===$torch_version" # === refuses a +cpu build
-        ;;
-    esac
-}
-
 [ "$(uname -s)" = Linux ] || fail "kvcluster runs on Linux only"
 cuda=${KVCLUSTER_CUDA:-$(driver_cuda)}
 [[ $cuda =~ ^(none|12|13)$ ]] || fail "KVCLUSTER_CUDA must be none, 12 or 13"
@@ -73,17 +56,18 @@ if [[ -n $installed && $installed != "$cuda "*" $(pwd -P)" ]] || ! pip --version
 fi
 
 torch_version=$(sed -n 's/^torch==//p' requirements/pins.txt)
-install_torch
 pins=(--constraint requirements/pins.txt)
-extras=dev,cuda$cuda
-if [ "$cuda" = none ]; then
+if [ "$cuda" = 12 ]; then
+    install_torch_build cu126 ||
+        fail "no CUDA 12 build of torch is within reach; update the driver or set KVCLUSTER_CUDA=none"
+    extras=dev,cuda12
+elif [ "$cuda" = none ] && install_torch_build cpu; then
+    pins+=(--constraint requirements/pins-cpu.txt)
     extras=dev,nvrtc
-    # The default build of torch pins CUDA libraries of its own, which those for cupy contradict.
-    if pip show torch >/dev/null 2>&1; then
-        pins+=(--constraint requirements/pins-cpu.txt)
-    else
-        extras=dev,cuda13
-    fi
+else
+    say "installing the default build of torch $torch_version, for CUDA 13 (several GB)"
+    pip_install --no-deps "torch===$torch_version" # === refuses a +cpu build
+    extras=dev,cuda13
 fi
 say "installing kvcluster[$extras] with Ray, transformers and the test tools; this takes minutes"
 pip_install "${pins[@]}" --editable ".[$extras]"
