@@ -1,5 +1,6 @@
 """Reads a config from a YAML or JSON file, or from a mapping."""
 
+import json
 import os
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -44,14 +45,18 @@ def _read(path: Path) -> Mapping[str, Any]:
         content = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    if path.suffix.lower() == ".json":
-        content = content.replace(b"\t", b" ")  # the one part of JSON that YAML does not admit
     try:
-        settings = yaml.load(content, _UniqueKeyLoader)
+        text = content.decode(json.detect_encoding(content))
+        # Text copied from a web page has no-break spaces, which look like any other.
+        text = text.replace("\N{NO-BREAK SPACE}", " ")
+        if path.suffix.lower() == ".json":
+            text = text.replace("\t", " ")  # the one part of JSON that YAML does not admit
+        settings = yaml.load(text, _UniqueKeyLoader)
     except yaml.MarkedYAMLError as error:
         # The error's own text quotes the line, which may hold a password.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: {error.problem}") from None
+        hint = "; use spaces, not tabs" if r"'\t'" in str(error.problem) else ""
+        raise ConfigError(f"{path}{line}: {error.problem}{hint}") from None
     except (yaml.YAMLError, ValueError, RecursionError):
         raise ConfigError(f"{path} is not YAML or JSON in UTF-8 or UTF-16") from None
     if settings is None:

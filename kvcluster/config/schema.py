@@ -56,6 +56,14 @@ def _not_bool(value: object) -> object:
     return value
 
 
+def _lower_case(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _unquoted(value: object) -> object:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 Count = Annotated[int, BeforeValidator(_not_bool), Field(gt=0)]
 Seconds = Annotated[float, BeforeValidator(_not_bool), Field(gt=0, le=86_400)]
@@ -69,7 +77,7 @@ class _Section(BaseModel):
 
 class PoolConfig(_Section):
     size: Size = 1 << 30
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_lower_case)] = "auto"
 
 
 class PlacementConfig(_Section):
@@ -104,7 +112,7 @@ class Timeouts(_Section):
 
 
 class Config(_Section):
-    version: Literal[1] = 1
+    version: Annotated[Literal[1], BeforeValidator(_unquoted)] = 1
     name: Annotated[str, AfterValidator(checked_name)] = DEFAULT_NAME
     model: str | None = None
     revision: str | None = None
