@@ -2,6 +2,9 @@
 
 import contextlib
 import logging
+import os
+import re
+import socket
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -32,6 +35,7 @@ def joined_ray() -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
+    _require_listening(os.environ.get("RAY_ADDRESS", ""))
     try:
         ray.init(address="auto", logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
@@ -90,11 +94,27 @@ def stop(name: str) -> bool:
     return found or bool(shards)
 
 
-def host_memory_index(socket: str) -> Any:
+def host_memory_index(address: str) -> Any:
     """The actor lives as long as the caller keeps its handle."""
-    actor = ray.remote(IndexActor).options(num_cpus=0, max_restarts=-1).remote(socket)
+    actor = ray.remote(IndexActor).options(num_cpus=0, max_restarts=-1).remote(address)
     result(actor.ready.remote(), _CALL_S, "the in-memory index")
     return actor
+
+
+def _require_listening(address: str) -> None:
+    """Left to itself, Ray retries a dead address for minutes, and logs each attempt."""
+    if address.startswith(("http://", "https://")):
+        raise DeploymentError(
+            f"RAY_ADDRESS is a dashboard ({address}); set it to the head's host:port, "
+            "or run this through `ray job submit`"
+        )
+    if found := re.fullmatch(r"\[?([^/]+?)]?:(\d+)", address):
+        try:
+            socket.create_connection((found[1], int(found[2])), timeout=5).close()
+        except (OSError, OverflowError) as error:
+            raise DeploymentError(
+                f"no Ray cluster answers at RAY_ADDRESS={address} ({one_line(error)})"
+            ) from None
 
 
 def _create_supervisor(config: Config, geometry: Geometry | None) -> Any:

@@ -1,0 +1,86 @@
+"""`check`, and the commands' failures. tests/deploy runs them on a Ray cluster."""
+
+import json
+import socket
+import sys
+
+import pytest
+import yaml
+
+from tests.builders import BLOCK, TINY_PAGE_BYTES
+from tests.deploy.commands import KVCLUSTER, error_of, output_of, write_config
+from tests.redis_process import RedisProcess
+
+# Ray would otherwise find, among the machine's processes, the cluster of another test.
+WITH_NO_RAY_RUNNING = """
+from unittest import mock
+from kvcluster.cli.main import main
+with mock.patch("ray._private.services.find_gcs_addresses", return_value=set()):
+    main()
+"""
+
+
+@pytest.fixture
+def dead_address():
+    """A port that is ours, and refuses connections."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"
+
+
+def test_check_prints_the_resolved_config_without_the_password(tmp_path, dead_address):
+    config = write_config(tmp_path, redis_url=f"redis://:hunter2@{dead_address}")
+    report = json.loads(output_of(*KVCLUSTER, "check", config, "--json"))
+    assert report["pool"] == {"size": 4 << 20, "device": "cpu"}
+    assert report["redis_url"] == f"redis://:***@{dead_address}"
+    assert report["resolved"] == {
+        "dtype": "bfloat16",
+        "weights": "v1",
+        "page_bytes": TINY_PAGE_BYTES,
+        "tokens_per_shard": ((4 << 20) // TINY_PAGE_BYTES - 2) * BLOCK,
+    }
+    assert yaml.safe_load(output_of(*KVCLUSTER, "check", config)) == report
+
+
+@pytest.mark.parametrize("command", [["check"], ["up", "--json"], ["up", "--local", "1"]])
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"pool": {"sise": "1GB"}}, "pool.sise: unknown key; did you mean size?"),
+        ({"pool": {"size": "1KiB"}}, "a pool of 1 KiB"),
+    ],
+)
+def test_a_wrong_config_is_one_line(tmp_path, dead_address, command, changes, cause):
+    config = write_config(tmp_path, redis_url=dead_address, **changes)
+    assert cause in error_of(*KVCLUSTER, *command, config, env={"RAY_ADDRESS": dead_address})
+
+
+def test_an_unreachable_redis_is_one_line(tmp_path, dead_address):
+    url = f"redis://:hunter2@{dead_address}"
+    for command in (["up", write_config(tmp_path, redis_url=url)], ["status", "--redis-url", url]):
+        line = error_of(*KVCLUSTER, *command, env={"RAY_ADDRESS": dead_address})
+        assert f"Redis at redis://:***@{dead_address} is unavailable" in line
+        assert "hunter2" not in line
+
+
+def test_a_wrong_password_is_one_line(tmp_path):
+    with RedisProcess(tmp_path, "--requirepass", "right") as server:
+        url = f"redis://:hunter2@127.0.0.1:{server.port}"
+        line = error_of(*KVCLUSTER, "status", "--redis-url", url)
+    assert "password" in line
+    assert "hunter2" not in line
+
+
+def test_a_dead_ray_address_is_one_line(tmp_path, redis_server, dead_address):
+    config = write_config(tmp_path, redis_url=redis_server.url)
+    line = error_of(*KVCLUSTER, "up", config, env={"RAY_ADDRESS": dead_address})
+    assert f"no Ray cluster answers at RAY_ADDRESS={dead_address}" in line
+    line = error_of(*KVCLUSTER, "down", env={"RAY_ADDRESS": f"http://{dead_address}"})
+    assert "RAY_ADDRESS is a dashboard" in line
+
+
+def test_no_ray_cluster_is_one_line(tmp_path):
+    env = {"RAY_TMPDIR": str(tmp_path), "HOME": str(tmp_path)}
+    line = error_of(sys.executable, "-c", WITH_NO_RAY_RUNNING, "status", env=env)
+    assert "cannot join a Ray cluster" in line
+    assert "KVCLUSTER_REDIS_URL" in line
