@@ -1,5 +1,7 @@
 """NCCL and the checksum kernel, through cupy. nccl_links.py decides when they are called."""
 
+import time
+from collections import deque
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -10,11 +12,14 @@ from kvcluster.errors import TransferError
 from kvcluster.transfer import kernels
 from kvcluster.transfer.device_memory import DeviceMemory, import_cupy
 from kvcluster.transfer.extents import Extent
+from kvcluster.transfer.fabric import finish
 
 LINK_BYTES = 512 << 20
 """GPU memory to leave for each link. One took 454 MiB on an H200 with NCCL 2.28."""
-_PIECES_PER_GROUP = 256
-_WARM_UP_BYTES = 8 << 20  # NCCL connects channels as a message needs them; this needs them all
+_PIECES_PER_GROUP = 128
+_GROUPS_IN_FLIGHT = 2
+_WARM_UP_BYTES = 8 << 20  # large enough to use, and so to connect, every channel
+_WARM_UP_S = 30.0
 
 
 class CupyFabric:
@@ -40,8 +45,7 @@ class CupyFabric:
                 scratch = self._cupy.cuda.Memory(_WARM_UP_BYTES)
                 for sender in (0, 1):
                     communicator.post_at(scratch.ptr, [Extent(0, _WARM_UP_BYTES)], rank == sender)
-                    self._stream.synchronize()
-                raw.check_async_error()
+                    finish(communicator, time.monotonic() + _WARM_UP_S)
                 self.checksums([b""], [Extent(0, 8)])
             except BaseException:
                 communicator.abort()  # or collecting it would call destroy, which can hang
@@ -58,39 +62,50 @@ class CupyFabric:
 
 
 class _CupyCommunicator:
+    """Feeds NCCL a few groups at a time. With its queues full, `groupEnd` would wait for the
+    peer, where no deadline can reach it.
+    """
+
     def __init__(self, nccl: Any, raw: Any, peer: int, memory: DeviceMemory, stream: Any) -> None:
         self._nccl = nccl
         self._raw = raw
         self._peer = peer
         self._memory = memory
         self._stream = stream
+        self._waiting: deque[tuple[Any, int, Sequence[Extent]]] = deque()
+        self._in_flight: deque[Any] = deque()  # an event after each group
 
     def post(self, pieces: Sequence[Extent], sending: bool) -> None:
         self.post_at(self._memory.pointer, pieces, sending)
 
     def post_at(self, base: int, pieces: Sequence[Extent], sending: bool) -> None:
         operation = self._raw.send if sending else self._raw.recv
-        with self._memory.current():
-            for start in range(0, len(pieces), _PIECES_PER_GROUP):
-                self._nccl.groupStart()
-                try:
-                    for offset, size in pieces[start : start + _PIECES_PER_GROUP]:
-                        operation(
-                            base + offset, size, self._nccl.NCCL_UINT8, self._peer, self._stream.ptr
-                        )
-                finally:
-                    self._nccl.groupEnd()
+        for start in range(0, len(pieces), _PIECES_PER_GROUP):
+            self._waiting.append((operation, base, pieces[start : start + _PIECES_PER_GROUP]))
+        self.is_done()
 
     def is_done(self) -> bool:
         with self._memory.current():
-            done = bool(self._stream.done)
-            self._raw.check_async_error()  # second: a stream also ends when the link fails
-        return done
+            while self._in_flight and self._in_flight[0].done:
+                self._in_flight.popleft()
+            self._raw.check_async_error()  # second: a group also ends when the link fails
+            while self._waiting and len(self._in_flight) < _GROUPS_IN_FLIGHT:
+                self._post_group(*self._waiting.popleft())
+                self._in_flight.append(self._stream.record())
+        return not self._in_flight
 
     def abort(self) -> None:
         with self._memory.current():
             self._raw.abort()
             self._stream.synchronize()
+
+    def _post_group(self, operation: Any, base: int, pieces: Sequence[Extent]) -> None:
+        self._nccl.groupStart()
+        try:
+            for offset, size in pieces:
+                operation(base + offset, size, self._nccl.NCCL_UINT8, self._peer, self._stream.ptr)
+        finally:
+            self._nccl.groupEnd()
 
 
 def _import_nccl() -> Any:

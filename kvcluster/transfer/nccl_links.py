@@ -11,7 +11,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Protocol
@@ -19,32 +19,10 @@ from typing import Protocol
 from kvcluster.errors import DeviceStuckError, KVClusterError, TransferError, one_line
 from kvcluster.metrics.counters import Counters
 from kvcluster.transfer.extents import Extent, coalesce, joint_runs
+from kvcluster.transfer.fabric import Communicator, Fabric, finish
 from kvcluster.transfer.lane import Lane
 
 logger = logging.getLogger(__name__)
-
-_POLL_S = 1e-4
-
-
-class Communicator(Protocol):
-    """Joins two GPUs. Used only from the lane's thread."""
-
-    def post(self, pieces: Sequence[Extent], sending: bool) -> None: ...
-
-    def is_done(self) -> bool:
-        """Raises if the link has failed."""
-
-    def abort(self) -> None:
-        """Returns when the device has stopped touching the posted pieces."""
-
-
-class Fabric(Protocol):
-    def unique_id(self) -> bytes: ...
-
-    def join(self, unique_id: bytes, rank: int) -> Communicator:
-        """Connects both directions. Blocks, beyond any abort, until the peer joins too."""
-
-    def checksums(self, keys: Sequence[bytes], pages: Sequence[Extent]) -> list[int]: ...
 
 
 class LinkPeer(Protocol):
@@ -98,6 +76,7 @@ class NcclLinks:
         self._lane = Lane()
         self._links: dict[bytes, _Link] = {}  # changed only by jobs on the lane
         self._next_join_at: dict[bytes, float] = {}
+        self._refused_id: bytes | None = None  # kept for the next invitation: unused ids leak
 
     @property
     def num_links(self) -> int:
@@ -210,7 +189,7 @@ class NcclLinks:
             try:
                 communicator = self._links[peer].communicator
                 communicator.post(coalesce(pages, runs), sending=cancel is None)
-                _poll(communicator.is_done, deadline, cancel)
+                finish(communicator, deadline, cancel)
                 return self._fabric.checksums(keys, pages)
             except Exception as error:
                 # The ends may now disagree on what is posted, so the link is never used again.
@@ -247,11 +226,14 @@ class NcclLinks:
                     and not self._is_linked(owner, claim.link_id)
                     and self._has_room_for(owner)
                 ):
-                    unique_id = self._fabric.unique_id()
+                    unique_id = self._refused_id or self._fabric.unique_id()
+                    self._refused_id = None
                     # Ours starts second: a join that the peer refused could never be stopped.
                     claim.used_by_peer = peer.nccl_join(claim.token, self._incarnation, unique_id)
                     if claim.used_by_peer:
                         self.join(claim.token, owner, unique_id)
+                    else:
+                        self._refused_id = unique_id
         except Exception as error:
             self._note_failed_join(error)
 
@@ -290,10 +272,3 @@ class _Claim:
     token: bytes
     link_id: bytes
     used_by_peer: bool = False
-
-
-def _poll(is_done: Callable[[], bool], deadline: float, cancel: threading.Event | None) -> None:
-    while not is_done():
-        if time.monotonic() > deadline or (cancel and cancel.is_set()):
-            raise TransferError("the peer did not finish in time")
-        time.sleep(_POLL_S)
