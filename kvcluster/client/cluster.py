@@ -75,7 +75,7 @@ class Cluster:
         model = model or self._model or (record.geometry.model if record.geometry else None)
         if not isinstance(model, ModelSpec):
             raise ConfigError("pass model=ModelSpec.from_hf(...), or set model in the config")
-        if weights:
+        if weights is not None:
             model = dataclasses.replace(model, weights=weights)
         worker = Worker(name, record, model, endpoint, labels)
         self._workers.append(worker)

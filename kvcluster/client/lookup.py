@@ -25,7 +25,7 @@ class Holder:
     tokens: int
     """How many of the cached tokens it has pages for."""
     workers: tuple[str, ...]
-    """Those attached to it."""
+    """Those attached to it that can use these pages."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,7 @@ def _look_up_in(directory: Directory, profile: Profile, request: Request) -> Loo
             node=shard.placement.node,
             tier=tier,
             tokens=count * block_size,
-            workers=tuple(dict.fromkeys(rank.worker for rank in shard.ranks)),
+            workers=tuple(dict.fromkeys(r.worker for r in shard.ranks if r.profile == profile)),
         )
         for (incarnation, tier), count in blocks_held.items()
         if (shard := members.shards.get(incarnation))

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 from collections.abc import Iterator
 
@@ -22,8 +23,8 @@ class Session:
         self.pool = MappedPool(shard.socket, timeouts.call_s, prefault=True)
         self.id = self.pool.session
         self.channel = Channel(shard.socket)
-        self.calls = self.channel.bind(EngineApi, timeouts.call_s)
-        self.slow_calls = self.channel.bind(EngineApi, timeouts.pull_s + timeouts.call_s)
+        self._timeouts = timeouts
+        self._pid = os.getpid()
         self.is_answering = True
         self._lock = threading.Lock()
         self._held: set[int] = set()
@@ -33,6 +34,15 @@ class Session:
         except BaseException:
             self.channel.close()
             raise
+
+    @property
+    def calls(self) -> EngineApi:
+        return self._bind(self._timeouts.call_s)
+
+    @property
+    def slow_calls(self) -> EngineApi:
+        """For calls that may wait on another shard."""
+        return self._bind(self._timeouts.pull_s + self._timeouts.call_s)
 
     @contextlib.contextmanager
     def lease(self) -> Iterator[int]:
@@ -62,6 +72,11 @@ class Session:
             self.calls.detach(self.id)
         self.channel.close()
 
+    def _bind(self, timeout_s: float) -> EngineApi:
+        if os.getpid() != self._pid:  # it would take and end its parent's leases
+            raise UnavailableError("a worker does not survive a fork; attach in the child")
+        return self.channel.bind(EngineApi, timeout_s)
+
 
 class SessionKeeper:
     """Beats, unmaps a dead pool even when the engine is idle, and attaches to its successor."""
@@ -88,19 +103,19 @@ class SessionKeeper:
 
     def _run(self) -> None:
         while not self._closed.wait(self._shard.read_timeouts().heartbeat_s):
-            if self._session and not self._session.pool.is_alive():
-                logger.warning("%s has gone; requests miss until it is back", self._shard.name)
-                self._drop()
-            if self._session:
-                self._session.beat()
-            else:
-                self._reattach()
+            try:
+                self._tend()
+            except Exception as error:  # this thread must outlive any one failure
+                logger.debug("cannot attach to %s yet: %s", self._shard.name, str(error))
 
-    def _reattach(self) -> None:
-        try:
+    def _tend(self) -> None:
+        if self._session and not self._session.pool.is_alive():
+            logger.warning("%s has gone; requests miss until it is back", self._shard.name)
+            self._drop()
+        if self._session:
+            self._session.beat()
+        else:
             self._session = Session(self._shard, self._attachment)
-        except Exception as error:
-            logger.debug("cannot attach to %s yet: %s", self._shard.name, str(error))
 
     def _drop(self) -> None:
         session, self._session = self._session, None

@@ -29,7 +29,9 @@ class RedisIndex:
         self._keys = [
             self._prefix + key for key in ("blocks", "records", "terms", "expiry", "retired")
         ]
-        self._script = server.client.register_script(_SCRIPT)
+        # A full Redis refuses new entries. All else goes on, as that is how room comes back.
+        self._adding = server.client.register_script(f"#!lua\n{_SCRIPT}")
+        self._keeping = server.client.register_script(f"#!lua flags=allow-oom\n{_SCRIPT}")
 
     def heartbeat(self, record: ShardRecord, ttl_s: float) -> int | None:
         applied: int | None = self._step(
@@ -47,7 +49,16 @@ class RedisIndex:
     def publish(self, shard: str, incarnation: bytes, batch: Batch) -> bool:
         added, removed = _items(batch.added, batch.tier), _items(batch.removed, batch.tier)
         return bool(
-            self._step("publish", incarnation, shard, batch.number, _ITEM_BYTES, added, removed)
+            self._step(
+                "publish",
+                incarnation,
+                shard,
+                batch.number,
+                _ITEM_BYTES,
+                added,
+                removed,
+                adds=bool(added),
+            )
         )
 
     def withdraw(self, shard: str, incarnation: bytes) -> None:
@@ -66,7 +77,8 @@ class RedisIndex:
 
     def registry(self) -> Registry:
         blocks, records, _, expiry, _ = self._keys
-        with self._server.guarded() as client, client.pipeline() as pipeline:
+        with self._server.guarded() as client, client.pipeline(transaction=False) as pipeline:
+            # The epoch first: a change between these reads then shows at the next probe.
             pipeline.hget(blocks, "epoch")
             pipeline.hgetall(records)
             pipeline.zrange(expiry, 0, -1, withscores=True)
@@ -83,10 +95,11 @@ class RedisIndex:
         """Removes the deployment's last keys, once every shard is withdrawn and swept."""
         self._step("forget", b"", self._deployment)
 
-    def _step(self, step: str, incarnation: bytes, *arguments: Any) -> Any:
+    def _step(self, step: str, incarnation: bytes, *arguments: Any, adds: bool = False) -> Any:
         keys = [*self._keys, f"{self._prefix}held:{incarnation.hex()}", _NAMES_KEY]
         with self._server.guarded():
-            return self._script(keys, [step, os.urandom(8), incarnation, *arguments])
+            script = self._adding if adds else self._keeping
+            return script(keys, [step, os.urandom(8), incarnation, *arguments])
 
 
 def live_deployments(server: RedisServer) -> list[str]:

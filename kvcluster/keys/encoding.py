@@ -21,6 +21,7 @@ class Tag(IntEnum):
     ROPE = 6
     BLOCK_SIZE = 7
     VOCAB_SIZE = 8
+    CONFIG = 9
     # The whole request
     NAMESPACE = 32
     SALT = 33

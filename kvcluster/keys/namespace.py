@@ -17,6 +17,7 @@ class Namespace:
     quantization: str
     dtype: str
     rope: str
+    config_digest: str
     block_size: int
     vocab_size: int | None
     max_stable_tokens: int | None = None
@@ -26,7 +27,7 @@ class Namespace:
     def of(cls, model: ModelSpec, block_size: int) -> "Namespace":
         if not model.weights:
             raise ModelError(
-                f"{model.name}: the weights are unidentified, since only a config was read; "
+                f"{model.name}: the weights are unidentified; "
                 "pass weights= with a version that changes whenever they do"
             )
         return cls(
@@ -35,6 +36,7 @@ class Namespace:
             quantization=model.quantization,
             dtype=model.dtype,
             rope=model.rope,
+            config_digest=model.config_digest,
             block_size=block_size,
             vocab_size=model.vocab_size,
             max_stable_tokens=model.max_stable_tokens,
@@ -50,5 +52,6 @@ class Namespace:
             text_field(Tag.ROPE, self.rope),
             numbers_field(Tag.BLOCK_SIZE, self.block_size),
             numbers_field(Tag.VOCAB_SIZE, self.vocab_size or 0),
+            text_field(Tag.CONFIG, self.config_digest),
         )
         return hashlib.sha256(b"".join(fields)).digest()

@@ -1,5 +1,6 @@
 """Turns a Hugging Face config into a `ModelSpec`, or refuses it by name."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from kvcluster.model.groups import LayerGroup
 from kvcluster.model.spec import ModelSpec
 
 _FULL_ATTENTION_TYPES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
+_NO_EFFECT = ("_name_or_path", "_commit_hash", "transformers_version", "use_cache")
 
 
 def describe(config: Mapping[str, Any], name: str, dtype: object, weights: str | None) -> ModelSpec:
@@ -40,8 +42,14 @@ def describe(config: Mapping[str, Any], name: str, dtype: object, weights: str |
     )
     rope = {"rope_theta": config.get("rope_theta")}
     rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
-    varies = (rope.get("rope_type") or rope.get("type")) in ("dynamic", "longrope")
-    stable_tokens = rope.get("original_max_position_embeddings")
+    rope_type, stable_tokens = rope.get("rope_type") or rope.get("type"), None
+    if rope_type == "longrope":
+        stable_tokens = rope.get("original_max_position_embeddings") or count(
+            "original_max_position_embeddings", "max_position_embeddings"
+        )
+    elif rope_type == "dynamic":
+        stable_tokens = count("max_position_embeddings")
+    settings = _canonical({key: value for key, value in config.items() if key not in _NO_EFFECT})
     return ModelSpec(
         name=name,
         model_type=model_type,
@@ -51,9 +59,8 @@ def describe(config: Mapping[str, Any], name: str, dtype: object, weights: str |
         weights=weights,
         quantization=_canonical(config.get("quantization_config")),
         rope=_canonical(rope),
-        max_stable_tokens=count("max_position_embeddings", default=stable_tokens)
-        if varies
-        else None,
+        config_digest=hashlib.sha256(settings.encode()).hexdigest(),
+        max_stable_tokens=stable_tokens,
     )
 
 
@@ -64,4 +71,6 @@ def _has_window(config: Mapping[str, Any]) -> bool:
 
 
 def _canonical(settings: object) -> str:
-    return json.dumps(settings, sort_keys=True, separators=(",", ":")) if settings else ""
+    return (
+        json.dumps(settings, sort_keys=True, separators=(",", ":"), default=str) if settings else ""
+    )

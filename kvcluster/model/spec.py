@@ -23,6 +23,8 @@ class ModelSpec:
     """A resolved commit, a content digest or the user's version; None if only a config was read."""
     quantization: str = ""
     rope: str = ""
+    config_digest: str = ""
+    """Covers every other field of the config that could change what is computed."""
     max_stable_tokens: int | None = None
     """Past this length RoPE varies with the final length, so a prefix has no one KV."""
 
@@ -44,4 +46,9 @@ class ModelSpec:
         from kvcluster.model.sources import read_source
 
         found = read_source(source, revision)
-        return describe(found.config, found.name, dtype, weights or found.identify_weights())
+        return describe(
+            found.config,
+            found.name,
+            dtype,
+            found.identify_weights() if weights is None else weights,
+        )

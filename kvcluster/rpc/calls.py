@@ -80,10 +80,7 @@ class Channel:
         return _decoders(interface)[method][1].decode(body)
 
     def _exchange(self, call: object, timeout_s: float) -> tuple[str, msgspec.Raw]:
-        try:
-            sock = self._idle.pop()
-        except IndexError:
-            sock = connect_local(self._name, timeout_s)
+        sock = self._take_idle() or connect_local(self._name, timeout_s)
         try:
             sock.settimeout(timeout_s)
             _send(sock, call)
@@ -93,6 +90,14 @@ class Channel:
             raise
         self._idle.append(sock)
         return reply
+
+    def _take_idle(self) -> socket.socket | None:
+        try:
+            while (sock := self._idle.pop()).fileno() < 0:  # closed by a fork
+                pass
+        except IndexError:
+            return None
+        return sock
 
 
 @cache

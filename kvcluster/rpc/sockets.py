@@ -6,13 +6,25 @@ import socket
 import struct
 import threading
 import time
+import weakref
 from collections.abc import Callable
 
 _CREDENTIALS = struct.Struct("3i")
+_connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    """A forked child must neither read its parent's replies nor make a dead parent look alive."""
+    for sock in list(_connections):
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
 
 
 def connect_local(name: str, timeout_s: float) -> socket.socket:
     sock = socket.socket(socket.AF_UNIX)
+    _connections.add(sock)
     try:
         sock.settimeout(timeout_s)
         sock.connect(f"\0{name}")
@@ -66,7 +78,11 @@ class Acceptor:
                 time.sleep(0 if self._closed else 0.1)  # out of descriptors, for now
                 continue
             self._open.add(sock)
-            threading.Thread(target=self._run, args=(sock,), daemon=True).start()
+            try:
+                threading.Thread(target=self._run, args=(sock,), daemon=True).start()
+            except RuntimeError:  # out of threads, for now
+                self._open.discard(sock)
+                sock.close()
 
     def _run(self, sock: socket.socket) -> None:
         # A broken connection is the caller's failure to count: it sees the same error.

@@ -102,6 +102,7 @@ class Publisher:
             if not self._backlog:
                 self._enqueue(everything=False)
             if not self._backlog:
+                self._set_failure(None)
                 return unswept
             if not self._index.publish(self._name, self._incarnation, self._backlog[0]):
                 self._next_beat_at = 0.0  # the heartbeat will tell what the index has lost
@@ -124,7 +125,6 @@ class Publisher:
             self._applied = 0
             self._backlog.clear()
             self._enqueue(everything=True)
-        self._set_failure(None)
         return True
 
     def _enqueue(self, everything: bool) -> None:
@@ -142,5 +142,5 @@ class Publisher:
 
     def _set_failure(self, failure: str | None) -> None:
         if failure and not self.failure:
-            logger.warning("%s is out of the index; local hits go on: %s", self._name, failure)
+            logger.warning("%s cannot publish; local hits go on: %s", self._name, failure)
         self.failure = failure

@@ -21,6 +21,7 @@ from kvcluster.keys.ranks import split_key
 from kvcluster.metrics.counters import Counters
 from kvcluster.shard.api import Held, PeerApi
 from kvcluster.shard.contents import Contents
+from kvcluster.shard.flights import Flights
 from kvcluster.shard.transports import Move, Transports
 from kvcluster.store.hits import leading
 from kvcluster.store.records import LeaseId, Origin
@@ -56,6 +57,7 @@ class Puller:
         self._timeouts = timeouts
         self._counters = counters
         self._lease_numbers = itertools.count()
+        self._flights = Flights()
         self._shunned_until: dict[bytes, float] = {}
 
     def hold(self, lease_id: LeaseId, keys: list[bytes], origin: Origin) -> Held:
@@ -71,7 +73,12 @@ class Puller:
         while time.monotonic() < deadline and (choice := self._choose(holders, found)):
             owner, wanted = choice
             try:
-                pulled.update(self._pull(owner, keys, wanted, origin, deadline))
+                with self._flights.lead([keys[position] for position in wanted], deadline) as leads:
+                    # Another load's pull may have brought them meanwhile.
+                    found = self._pin(lease_id, keys)
+                    if not leads or found[wanted[0]] is not None:
+                        continue
+                    pulled.update(self._pull(owner, keys, wanted, origin, deadline))
             except _PoolFullError:
                 failure = "pool_full"
                 break

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvcluster.errors import UnavailableError
 from kvcluster.index.records import Geometry, Profile, RankRecord
@@ -75,12 +75,14 @@ class EngineService:
 
     def __init__(
         self,
+        incarnation: bytes,
         contents: Contents,
         roster: Roster,
         puller: Puller,
         publisher: Publisher,
         agree: Callable[[Geometry], Geometry],
     ) -> None:
+        self._incarnation = incarnation
         self._contents = contents
         self._roster = roster
         self._puller = puller
@@ -88,7 +90,12 @@ class EngineService:
         self._agree = agree
 
     def attach(self, session: bytes, attachment: Attachment) -> None:
-        geometry = self._contents.geometry or self._agree(attachment.geometry)
+        if not session.startswith(self._incarnation):
+            raise UnavailableError("the shard has restarted since its pool was mapped")
+        # The deployment takes the first engine's shapes, but a later engine has its own weights.
+        proposed = attachment.geometry
+        proposed = replace(proposed, model=replace(proposed.model, weights=None))
+        geometry = self._contents.geometry or self._agree(proposed)
         self._contents.adopt(geometry)
         geometry.layout.require_same(attachment.geometry.layout)
         self._roster.add(session, attachment)

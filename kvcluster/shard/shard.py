@@ -78,7 +78,9 @@ class Shard:
                 counters,
             )
             self.publisher = Publisher(opened.index, contents, self.describe, timeouts, counters)
-            engines = EngineService(contents, self._roster, puller, self.publisher, agree)
+            engines = EngineService(
+                incarnation, contents, self._roster, puller, self.publisher, agree
+            )
             stack.callback(serve(self._socket, EngineApi, engines).close)
             stack.callback(
                 export_pool(self._socket, memory, placement.gpu, incarnation, engines.exited).close
@@ -147,10 +149,16 @@ class Shard:
 
     def _tidy(self) -> None:
         while not self._stopped.wait(self._config.timeouts.heartbeat_s):
-            self._transports.unmap_dead()
-            if self.contents.geometry is not None:
-                self.lender.expire()
-                with self.contents as store:
-                    self._counters.add("expired_leases", store.expire())
-            with contextlib.suppress(KVClusterError):  # the publisher reports the index's failures
-                self._transports.prune(self._directory.members().shards)
+            try:
+                self._tidy_once()
+            except Exception:  # this thread must outlive any one failure
+                logger.exception("%s could not tidy up", self._placement.name)
+
+    def _tidy_once(self) -> None:
+        self._transports.unmap_dead()
+        if self.contents.geometry is not None:
+            self.lender.expire()
+            with self.contents as store:
+                self._counters.add("expired_leases", store.expire())
+        with contextlib.suppress(KVClusterError):  # the publisher reports the index's failures
+            self._transports.prune(self._directory.members().shards)

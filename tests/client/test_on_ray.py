@@ -69,6 +69,7 @@ def test_another_salt_weights_or_dtype_misses(cluster, a, b):
             assert other.load(request, other.empty_kv(40)) == 0
             assert cluster.lookup(request, worker="other").tokens == 0
             assert cluster.lookup(request, worker="b").tokens == 32
+            assert [holder.workers for holder in cluster.lookup(request).holders] == [("a",)]
 
 
 def test_two_nodes_pull_from_each_other_at_once(a, b):

@@ -62,6 +62,7 @@ def test_no_salt_an_empty_salt_and_each_other_salt_differ():
         {"quantization": "awq"},
         {"dtype": "float16"},
         {"rope": "other"},
+        {"config_digest": "other"},
         {"block_size": 2},
         {"vocab_size": 1001},
     ],

@@ -49,3 +49,23 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
         (tmp_path / "config.json").write_text(content)
     with pytest.raises(ModelError, match=cause):
         ModelSpec.from_hf(tmp_path / "config.json")
+
+
+def test_any_setting_but_the_path_changes_the_configs_digest():
+    changes = [
+        {},
+        {"_name_or_path": "/elsewhere"},
+        {"partial_rotary_factor": 0.5},
+        {"rms_norm_eps": 1},
+    ]
+    digests = [ModelSpec.from_hf(TINY_CONFIG | each).config_digest for each in changes]
+    assert [digests.index(each) for each in digests] == [0, 0, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("rope_type", "stable"), [("longrope", 4096), ("dynamic", 8192), ("yarn", None)]
+)
+def test_the_length_past_which_rope_varies(rope_type, stable):
+    rope = {"rope_type": rope_type, "original_max_position_embeddings": 4096}
+    config = TINY_CONFIG | {"rope_scaling": rope, "max_position_embeddings": 8192}
+    assert ModelSpec.from_hf(config).max_stable_tokens == stable

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvcluster import Lookup
 from tests.builders import TINY_PAGE_BYTES, eventually, fresh_request, random_kv
 from tests.in_process import InProcessCluster
 from tests.redis_process import RedisProcess
@@ -65,6 +66,8 @@ def test_after_redis_was_full(server, shards):
     server.client.config_set("maxmemory", 1)
     request = saved(a)
     assert a.load(request, a.empty_kv(64)) == 64
-    assert shards.lookup(request).tokens == 0
+    assert shards.lookup(request) == Lookup()
+    shards.attach("b", node=1)
+    eventually(lambda: len(shards.status()["workers"]) == 2)
     server.client.config_set("maxmemory", 0)
     eventually(lambda: shards.lookup(request).tokens == 64)

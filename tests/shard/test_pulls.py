@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from kvcluster.transfer import tcp
@@ -107,3 +109,13 @@ def test_a_pull_takes_what_fits_beside_leased_pages(workers):
         assert load(b, request, kv) == 48
     assert b.stats()["failed_pulls.pool_full"] == 1
     assert load(b, request, kv) == 128
+
+
+def test_concurrent_loads_of_one_prefix_share_one_pull(shards, workers):
+    a, b, _ = workers
+    request, kv = fresh_request(129), random_kv(a, 128)
+    a.save(request, kv)
+    once_before(shards, "offer", lambda: eventually(lambda: b.stats()["loads"] == 8))
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(lambda _: load(b, request, kv), range(8))) == [128] * 8
+    assert b.stats()["pulled_bytes.tcp"] == 8 * TINY_PAGE_BYTES

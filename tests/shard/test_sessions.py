@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
+from kvcluster.client import session as session_module
 from kvcluster.client import worker as worker_module
+from kvcluster.errors import UnavailableError
 from tests.builders import TINY_PAGE_BYTES, eventually, fresh_request, kv_bytes, random_kv
 from tests.in_process import InProcessCluster
 
@@ -80,3 +82,36 @@ def test_a_writer_keeps_its_slots_until_it_is_killed(shards):
         engine.kill()
     eventually(lambda: a.save(fresh_request(64), a.empty_kv(64)) == 64)
     assert [worker["name"] for worker in shards.status()["workers"]] == ["a"]
+
+
+def test_a_mapping_from_before_a_restart_cannot_attach(shards, monkeypatch):
+    map_pool = session_module.MappedPool
+
+    def map_then_restart(*arguments, **options):
+        pool = map_pool(*arguments, **options)
+        shards.stop(0)
+        shards.start(0)
+        return pool
+
+    monkeypatch.setattr(session_module, "MappedPool", map_then_restart)
+    with pytest.raises(UnavailableError, match="restarted"):
+        shards.attach("a")
+
+
+FORKING_ENGINE = """
+import os, sys, kvcluster
+a = kvcluster.connect(sys.argv[1], redis_url=sys.argv[2]).attach("parent")
+request, kv = kvcluster.Request([1] * 65), a.empty_kv(64)
+a.save(request, kv)
+if not os.fork():
+    print(a.load(request, kv), flush=True)
+    a.close()
+    os._exit(0)
+os.wait()
+print(a.load(request, kv))
+"""
+
+
+def test_a_forked_child_misses_and_leaves_its_parent_attached(shards):
+    command = [sys.executable, "-c", FORKING_ENGINE, shards.name, shards.redis_url]
+    assert subprocess.check_output(command).split() == [b"0", b"64"]
