@@ -146,7 +146,7 @@ def attach(
     `weights` is your version of the weights and config, in place of a digest that reads them
     all. The other arguments are those of `Cluster.attach`.
     """
-    if not (isinstance(model, torch.nn.Module) and hasattr(model, "generate")):
+    if not all(hasattr(model, needed) for needed in ("generate", "config", "modules")):
         raise ModelError(
             f"model must be a loaded transformers model that generates, not {type(model).__name__}"
         )

@@ -39,7 +39,8 @@ class Stamp:
 
 
 def take_stamp(model: Any) -> Stamp:
-    classes, marks, devices = [], [], set()
+    classes, devices = [], set()
+    marks: list[tuple[object, ...]] = []
     samples: defaultdict[object, list[torch.Tensor]] = defaultdict(list)
     for module in model.modules():
         classes.append(type(module))
@@ -60,7 +61,8 @@ def take_stamp(model: Any) -> Stamp:
 
 def digest_model(model: Any) -> str:
     """The same in every process that loaded the same model, from whatever path."""
-    classes, tensors = {}, {}
+    classes = {}
+    tensors: dict[str, torch.Tensor] = {}
     for path, module in model.named_modules():
         classes[path] = type(module).__qualname__
         tensors |= {f"{path}.{name}": tensor for name, tensor in _own_tensors(module)}
