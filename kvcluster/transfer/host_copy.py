@@ -41,19 +41,34 @@ def _move(
     row_bytes: int,
 ) -> None:
     """For each (source, destination), `destination[to_rows] = source[rows]`."""
-    breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(to_rows) != 1)) + 1
-    if len(rows) * row_bytes >= _MIN_RUN_BYTES * (len(breaks) + 1):
-        firsts = np.append(0, breaks)
-        lengths = np.diff(firsts, append=len(rows))
-        for row, to_row, length in zip(
-            rows[firsts].tolist(), to_rows[firsts].tolist(), lengths.tolist(), strict=True
-        ):
+    order = np.argsort(rows)
+    rows, to_rows = rows[order], to_rows[order]
+    gaps, max_runs = np.diff(rows) != 1, len(rows) * row_bytes // _MIN_RUN_BYTES
+    if runs := _runs(gaps | (np.diff(to_rows) != 1), max_runs):
+        for start, length in runs:
+            row, to_row = int(rows[start]), int(to_rows[start])
             run, to_run = slice(row, row + length), slice(to_row, to_row + length)
             for source, destination in pairs:
                 destination[to_run] = source[run]
+        return
+    # numpy scatters a slice in one copy, but gathers through a temporary.
+    if runs := _runs(gaps, max_runs // 4):
+        for start, length in runs:
+            run, to_some = slice(rows[start], rows[start] + length), to_rows[start : start + length]
+            for source, destination in pairs:
+                destination[to_some] = source[run]
         return
     step = max(_GATHER_BYTES // row_bytes, 1)
     for start in range(0, len(rows), step):
         some, to_some = rows[start : start + step], to_rows[start : start + step]
         for source, destination in pairs:
             destination[to_some] = source[some]
+
+
+def _runs(breaks: NDArray[np.bool_], limit: int) -> list[tuple[int, int]]:
+    """Each run's start and length, or none if there are over `limit`. Break i follows row i."""
+    starts = np.append(0, np.flatnonzero(breaks) + 1)
+    if len(starts) > limit:
+        return []
+    lengths = np.diff(starts, append=len(breaks) + 1)
+    return list(zip(starts.tolist(), lengths.tolist(), strict=True))

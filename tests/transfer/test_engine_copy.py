@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 
@@ -36,9 +38,11 @@ class TestExactBytes:
     def test_neighbouring_blocks(self, count, to_pool):
         check("token_major", torch.bfloat16, LARGE, range(2, 2 + count), range(count), to_pool)
 
-    def test_more_small_blocks_than_one_gather_takes(self, to_pool):
-        shapes = [(120, 16, 2, 64)]
-        check("head_major", torch.float16, shapes, range(120), range(119, -1, -1), to_pool)
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    def test_many_small_blocks_against_two_runs_of_pages(self, layout, to_pool):
+        pages = [*range(120, 60, -1), *range(50)]
+        blocks = random.Random(0).sample(range(200), len(pages))
+        check(layout, torch.float16, [(200, 16, 2, 64)], pages, blocks, to_pool)
 
     def test_more_blocks_than_one_stage_takes(self, monkeypatch, to_pool):
         monkeypatch.setattr(engine_copy, "_STAGED_BYTES", 1200)
