@@ -1,0 +1,47 @@
+"""Times contenders in turn, so that a machine's drift falls on all of them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from kvcluster.errors import KVClusterError
+
+
+class BenchmarkError(KVClusterError):
+    """A contender did not do the work that it was timed for."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """Only `run` is timed. It must not return before its work has ended, on a GPU too."""
+
+    run: Callable[[], object]
+    prepare: Callable[[], object]
+    is_correct: Callable[[], bool]
+
+
+@dataclass(frozen=True)
+class Figure:
+    median: float
+    low: float
+    high: float
+    unit: str
+
+    @classmethod
+    def of(cls, samples: list[float], unit: str) -> "Figure":
+        return cls(statistics.median(samples), min(samples), max(samples), unit)
+
+
+def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[float]]:
+    """Each contender's seconds in each round, after one round of warm-up. They run in order."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(1 + rounds):
+        for name, contender in contenders.items():
+            contender.prepare()
+            start = time.perf_counter()
+            contender.run()
+            seconds[name].append(time.perf_counter() - start)
+            if not contender.is_correct():
+                raise BenchmarkError(f"{name} gave a wrong result")
+    return {name: samples[1:] for name, samples in seconds.items()}

@@ -1,0 +1,62 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.race import BenchmarkError, Contender, Figure, race
+from benchmarks.report import Report
+
+
+def benchmark(*arguments):
+    command = [sys.executable, "-m", "benchmarks", *arguments]
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("device", "names"),
+    [
+        ("cpu", "save_vs_memcpy local_vs_memcpy same_node_vs_memcpy remote_vs_tcp"),
+        pytest.param(
+            "cuda",
+            "save_vs_copy local_vs_copy same_node_vs_copy pull_vs_nccl",
+            marks=pytest.mark.gpu,
+        ),
+    ],
+    ids=["cpu", "cuda"],
+)
+def test_transfer_reports_every_ratio_with_its_figures(device, names):
+    done = benchmark("transfer", "--size", "4MiB", "--rounds", "2", "--device", device, "--json")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert set(report["ratios"]) == {name + end for name in names.split() for end in ("", "_64k")}
+    ours, other = (report["figures"][name]["median"] for name in names.split()[0].split("_vs_"))
+    assert report["ratios"][names.split()[0]] == pytest.approx(ours / other)
+    assert report["hardware"]["cores"] >= 1
+
+
+def test_a_bad_argument_is_one_line():
+    done = benchmark("transfer", "--rounds", "0")
+    assert done.returncode == 2
+    (line,) = done.stderr.splitlines()
+    assert "--rounds" in line
+
+
+def test_contenders_take_turns_and_the_warm_up_is_not_counted():
+    runs = []
+    contenders = {n: Contender(lambda n=n: runs.append(n), list, lambda: True) for n in "ab"}
+    assert [len(samples) for samples in race(contenders, 2).values()] == [2, 2]
+    assert runs == list("ababab")
+
+
+def test_a_wrong_result_stops_the_race():
+    with pytest.raises(BenchmarkError, match="cheat gave a wrong result"):
+        race({"cheat": Contender(list, list, lambda: False)}, 1)
+
+
+def test_a_report_prints_as_a_table(capsys):
+    Report({}, {"a_vs_b": 0.5}, {"a": Figure.of([3, 1, 8], "GB/s")}).show(as_json=False)
+    words = " ".join(capsys.readouterr().out.split())
+    assert "a 3.00 1.00 to 8.00 GB/s" in words
+    assert "a_vs_b 0.50" in words
