@@ -62,7 +62,8 @@ class Supervisor:
     def agree(self, proposed: Geometry) -> Geometry:
         """The deployment's geometry, which is the first one proposed."""
         # After a restart, a shard may hold a geometry that we have not heard of yet.
-        self._heard_from_all.wait(self._config.timeouts.call_s)
+        if not (self._geometry or self._heard_from_all.wait(self._config.timeouts.call_s)):
+            raise UnavailableError("the supervisor has not heard from every shard yet")
         with self._lock:
             if self._geometry is None:
                 PoolGeometry.within(proposed.layout, self._config.pool.size)

@@ -60,7 +60,8 @@ def describe(config: Mapping[str, Any], name: str, dtype: object, weights: str |
         quantization=_canonical(config.get("quantization_config")),
         rope=_canonical(rope),
         config_digest=hashlib.sha256(settings.encode()).hexdigest(),
-        max_stable_tokens=stable_tokens,
+        # At the limit itself, transformers may keep the frequencies of an earlier, longer call.
+        max_stable_tokens=stable_tokens and stable_tokens - 1,
     )
 
 

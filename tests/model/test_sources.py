@@ -63,7 +63,7 @@ def test_any_setting_but_the_path_changes_the_configs_digest():
 
 
 @pytest.mark.parametrize(
-    ("rope_type", "stable"), [("longrope", 4096), ("dynamic", 8192), ("yarn", None)]
+    ("rope_type", "stable"), [("longrope", 4095), ("dynamic", 8191), ("yarn", None)]
 )
 def test_the_length_past_which_rope_varies(rope_type, stable):
     rope = {"rope_type": rope_type, "original_max_position_embeddings": 4096}

@@ -162,6 +162,5 @@ def attach(
 
 
 def _require_stable(call: Call, spec: ModelSpec) -> None:
-    # At the limit itself, dynamic RoPE keeps the frequencies of an earlier, longer call.
-    if spec.max_stable_tokens is not None and len(call.request.tokens) >= spec.max_stable_tokens:
+    if spec.max_stable_tokens is not None and len(call.request.tokens) > spec.max_stable_tokens:
         raise RequestHashError("at this length RoPE varies with the length", "rope")

@@ -81,7 +81,8 @@ class Binding:
         self._stamp, self._weights, self._retry_at = stamp, weights, 0.0
 
     def _join(self) -> None:
-        spec = _describe(self._model)  # first, so that a refusal does not wait for a digest
+        # First, so that a refusal does not wait for a digest.
+        spec = ModelSpec.from_hf(self._model.config.to_dict(), dtype=self._model.dtype)
         self._weights = self._weights or digest_model(self._model)
         self._worker = self._attach(dataclasses.replace(spec, weights=self._weights))
 
@@ -90,12 +91,3 @@ class Binding:
         if worker:
             worker.close()
             self._earlier_counts.update(worker.stats())
-
-
-def _describe(model: Any) -> ModelSpec:
-    config = model.config.to_dict()
-    spec = ModelSpec.from_hf(config, dtype=model.dtype)
-    rope = config.get("rope_parameters") or {}
-    if rope.get("rope_type") == "longrope":  # it switches at the length that it was trained on
-        return dataclasses.replace(spec, max_stable_tokens=rope["original_max_position_embeddings"])
-    return spec
