@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from kvcluster.config.schema import Config
     from kvcluster.deploy.entry import connect, deploy, down, local
     from kvcluster.errors import KVClusterError
-    from kvcluster.keys.request import Request
+    from kvcluster.keys.request import Media, Request
     from kvcluster.model.spec import ModelSpec
     from kvcluster.transfer.paged import PagedKV
 else:
@@ -27,6 +27,7 @@ __all__ = [
     "Config",
     "KVClusterError",
     "Lookup",
+    "Media",
     "ModelSpec",
     "PagedKV",
     "Request",
@@ -43,6 +44,7 @@ _HOMES = {
     "Config": "config.schema",
     "KVClusterError": "errors",
     "Lookup": "client.lookup",
+    "Media": "keys.request",
     "ModelSpec": "model.spec",
     "PagedKV": "transfer.paged",
     "Request": "keys.request",

@@ -31,6 +31,7 @@ class Tag(IntEnum):
     LAYOUT = 96
     LAYERS = 97
     HEADS = 98
+    CONTEXT_SHARE = 99
 
 
 def field(tag: Tag, payload: bytes) -> bytes:

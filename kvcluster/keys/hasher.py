@@ -62,6 +62,8 @@ class BlockHasher:
         if type(request) is not Request:
             # A subclass may carry a feature that changes KV and that we would not hash.
             raise RequestHashError(f"expected a Request, not {type(request).__name__}", "unknown")
+        if request.media or request.lora is not None:
+            raise RequestHashError("media and adapters have no keys yet", "unknown")
         tokens = self._checked_tokens(request.tokens)
         head = self._head
         if request.salt is not None:

@@ -50,12 +50,15 @@ def describe(config: Mapping[str, Any], name: str, dtype: object, weights: str |
     elif rope_type == "dynamic":
         stable_tokens = count("max_position_embeddings")
     settings = _canonical({key: value for key, value in config.items() if key not in _NO_EFFECT})
+    cache_dtype = dtype_name(dtype or config.get("dtype") or config.get("torch_dtype") or "float32")
     return ModelSpec(
         name=name,
         model_type=model_type,
+        num_layers=len(group.layers),
         groups=(group,),
         vocab_size=count("vocab_size") if "vocab_size" in config else None,
-        dtype=dtype_name(dtype or config.get("dtype") or config.get("torch_dtype") or "float32"),
+        dtype=cache_dtype,
+        compute_dtype=cache_dtype,
         weights=weights,
         quantization=_canonical(config.get("quantization_config")),
         rope=_canonical(rope),

@@ -15,10 +15,17 @@ class ModelSpec:
     name: str
     """For people only: no key depends on it."""
     model_type: str
+    num_layers: int
     groups: tuple[LayerGroup, ...]
     vocab_size: int | None
     dtype: str
-    """The element type of the cache."""
+    """The element type of the attention cache."""
+    compute_dtype: str
+    """The type that the model runs in, which differs from `dtype` when the cache is fp8."""
+    placeholder_tokens: tuple[int, ...] = ()
+    """Tokens that stand for media. One outside every media run makes a request uncacheable."""
+    speculative: str = ""
+    """Speculative decoding settings that change KV."""
     weights: str | None = None
     """A resolved commit, a content digest or the user's version; None if only a config was read."""
     quantization: str = ""
