@@ -21,6 +21,13 @@ app = typer.Typer(
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML or JSON file.")]
 Name = Annotated[str | None, typer.Argument(metavar="[NAME]", help="The deployment's name.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A Hugging Face hub name, a folder or a config file.")
+]
+BlockSize = Annotated[int, typer.Option(metavar="TOKENS", min=1, help="Tokens in a block.")]
+Dtype = Annotated[
+    str | None, typer.Option(metavar="D", help="The cache's element type. Default: the config's.")
+]
 
 
 @app.command()
@@ -36,6 +43,28 @@ def demo(
     from kvcluster.cli.demo import demo
 
     demo(model, as_json)
+
+
+@app.command()
+def keys(
+    model: Model,
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="Requests, one JSON object a line; - is stdin.")
+    ],
+    block_size: BlockSize = 16,
+    dtype: Dtype = None,
+    revision: Annotated[
+        str | None, typer.Option(metavar="R", help="A commit, branch or tag of the model.")
+    ] = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="W", help="The weights' version, as the engine names it.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Print each request's block keys, one JSON object a line. Needs only the model's config."""
+    from kvcluster.cli.keys import run
+
+    run(model, file, block_size=block_size, dtype=dtype, revision=revision, weights=weights)
 
 
 @app.command()
