@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from kvcluster.config.schema import Config
     from kvcluster.deploy.entry import connect, deploy, down, local
     from kvcluster.errors import KVClusterError
-    from kvcluster.keys.request import Media, Request
+    from kvcluster.keys.lora import digest_adapter
+    from kvcluster.keys.request import Embeddings, Media, Request
     from kvcluster.model.spec import ModelSpec
     from kvcluster.transfer.paged import PagedKV
 else:
@@ -25,6 +26,7 @@ else:
 __all__ = [
     "Cluster",
     "Config",
+    "Embeddings",
     "KVClusterError",
     "Lookup",
     "Media",
@@ -34,6 +36,7 @@ __all__ = [
     "Worker",
     "connect",
     "deploy",
+    "digest_adapter",
     "down",
     "local",
 ]
@@ -42,6 +45,7 @@ __all__ = [
 _HOMES = {
     "Cluster": "client.cluster",
     "Config": "config.schema",
+    "Embeddings": "keys.request",
     "KVClusterError": "errors",
     "Lookup": "client.lookup",
     "Media": "keys.request",
@@ -51,6 +55,7 @@ _HOMES = {
     "Worker": "client.worker",
     "connect": "deploy.entry",
     "deploy": "deploy.entry",
+    "digest_adapter": "keys.lora",
     "down": "deploy.entry",
     "local": "deploy.entry",
 }

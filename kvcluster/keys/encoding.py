@@ -9,6 +9,7 @@ from enum import IntEnum
 KEY_FORMAT_VERSION = 1
 HASH_BYTES = 32
 FIELD_HEADER = struct.Struct("<II")
+NUMBER_LIMIT = 1 << 32
 
 
 class Tag(IntEnum):
@@ -22,11 +23,22 @@ class Tag(IntEnum):
     BLOCK_SIZE = 7
     VOCAB_SIZE = 8
     CONFIG = 9
+    COMPUTE_DTYPE = 10
+    SPECULATIVE = 11
+    PLACEHOLDERS = 12
     # The whole request
     NAMESPACE = 32
     SALT = 33
+    LORA = 34
     # One block
     TOKENS = 64
+    MEDIA_START = 65
+    MEDIA_RESUME = 66
+    EMBEDDING = 67
+    # One embedding
+    ROW_DTYPE = 80
+    ROW_WIDTH = 81
+    ROW_BYTES = 82
     # A rank's slice
     LAYOUT = 96
     LAYERS = 97
@@ -38,9 +50,17 @@ def field(tag: Tag, payload: bytes) -> bytes:
     return FIELD_HEADER.pack(tag, len(payload)) + payload
 
 
+def pack_text(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
+
+
+def pack_numbers(*numbers: int) -> bytes:
+    return struct.pack(f"<{len(numbers)}I", *numbers)
+
+
 def text_field(tag: Tag, text: str) -> bytes:
-    return field(tag, text.encode("utf-8", "surrogatepass"))
+    return field(tag, pack_text(text))
 
 
 def numbers_field(tag: Tag, *numbers: int) -> bytes:
-    return field(tag, struct.pack(f"<{len(numbers)}I", *numbers))
+    return field(tag, pack_numbers(*numbers))

@@ -1,7 +1,6 @@
 """Hashes a request into block hashes, the same on every rank and in every process."""
 
 import hashlib
-from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcluster.errors import RequestHashError, one_line
-from kvcluster.keys.encoding import Tag, field, text_field
+from kvcluster.keys.encoder import RequestEncoder
+from kvcluster.keys.encoding import Tag, field
 from kvcluster.keys.namespace import Namespace
 from kvcluster.keys.request import Request
 
@@ -35,6 +35,8 @@ class BlockHashes:
         hashes, start = [], 0
         for block in blocks:
             end = ends[block]
+            if end < start:
+                raise ValueError(f"blocks must ascend, but block {block} follows a later one")
             update(body[start:end])
             hashes.append(digest())
             start = end
@@ -42,6 +44,47 @@ class BlockHashes:
 
     def first(self, num_blocks: int) -> list[bytes]:
         return self.at(range(num_blocks))
+
+
+class HashStream:
+    """One request whose tokens arrive in pieces. `BlockHasher.stream` makes one."""
+
+    def __init__(self, head: bytes, encoder: RequestEncoder, block_size: int) -> None:
+        self._running = hashlib.sha256(head)
+        self._encoder = encoder
+        self._block_size = block_size
+        self._unhashed: NDArray[Any] = np.empty(0, np.uint32)
+        self._failure: RequestHashError | None = None
+        self.num_tokens = 0
+        self.hashes: list[bytes] = []
+        """Those of every whole block so far."""
+
+    def extend(self, tokens: Any) -> list[bytes]:
+        """Returns the hashes of the blocks that these tokens complete.
+
+        Raises only `RequestHashError`, and then always: later pieces would follow a gap.
+        """
+        if self._failure is not None:
+            raise RequestHashError(str(self._failure), self._failure.reason)
+        try:
+            return self._extend(tokens)
+        except Exception as error:
+            self._failure = _as_refusal(error)
+            raise self._failure from None
+
+    def _extend(self, tokens: Any) -> list[bytes]:
+        piece = self._encoder.key_tokens(tokens, self.num_tokens)
+        pending = np.concatenate([self._unhashed, piece.astype(np.uint32)])
+        body, ends = self._encoder.blocks(pending, len(self.hashes) * self._block_size)
+        completed, start = [], 0
+        for end in ends:
+            self._running.update(body[start:end])
+            completed.append(self._running.digest())
+            start = end
+        self._unhashed = pending[len(ends) * self._block_size :].copy()
+        self.num_tokens += len(piece)
+        self.hashes += completed
+        return completed
 
 
 class BlockHasher:
@@ -52,53 +95,32 @@ class BlockHasher:
     def hash(self, request: Request) -> BlockHashes:
         """Raises `RequestHashError`, and nothing else, for a request that it cannot key."""
         try:
-            return self._hash(request)
-        except RequestHashError:
-            raise
+            encoder = RequestEncoder(self.namespace, request)
+            key_tokens = encoder.key_tokens(request.tokens)
+            encoder.check_length(len(key_tokens))
+            body, ends = encoder.blocks(key_tokens)
         except Exception as error:
-            raise RequestHashError(f"cannot hash the request: {one_line(error)}") from error
+            raise _as_refusal(error) from None
+        head = self._head + encoder.head
+        return BlockHashes(head, body, ends, len(key_tokens), self.namespace.block_size)
 
-    def _hash(self, request: Request) -> BlockHashes:
-        if type(request) is not Request:
-            # A subclass may carry a feature that changes KV and that we would not hash.
-            raise RequestHashError(f"expected a Request, not {type(request).__name__}", "unknown")
-        if request.media or request.lora is not None:
-            raise RequestHashError("media and adapters have no keys yet", "unknown")
-        tokens = self._checked_tokens(request.tokens)
-        head = self._head
-        if request.salt is not None:
-            if not isinstance(request.salt, str):
-                raise RequestHashError(
-                    f"salt must be text, not {type(request.salt).__name__}", "salt"
-                )
-            head += text_field(Tag.SALT, request.salt)
-        block_size = self.namespace.block_size
-        num_blocks = len(tokens) // block_size
-        fields = np.empty((num_blocks, 2 + block_size), "<u4")
-        fields[:, :2] = Tag.TOKENS, 4 * block_size
-        fields[:, 2:] = tokens[: num_blocks * block_size].reshape(num_blocks, block_size)
-        stride = 4 * (2 + block_size)
-        ends = range(stride, stride * num_blocks + 1, stride)
-        return BlockHashes(head, fields.tobytes(), ends, len(tokens), block_size)
+    def stream(self, request: Request, prompt_length: int | None = None) -> HashStream:
+        """Hashes the request's tokens as the first piece. Raises as `hash` does.
 
-    def _checked_tokens(self, given: Any) -> NDArray[Any]:
-        tokens = _as_array(given)
-        limit = self.namespace.vocab_size or 1 << 32
-        if len(tokens) and not 0 <= int(tokens.min()) <= int(tokens.max()) < limit:
-            raise RequestHashError(f"a token is outside the vocabulary of {limit}", "token")
-        stable = self.namespace.max_stable_tokens
-        if stable is not None and len(tokens) > stable:
-            raise RequestHashError(f"past {stable} tokens, RoPE varies with the length", "rope")
-        return tokens
-
-
-def _as_array(tokens: Any) -> NDArray[Any]:
-    if isinstance(tokens, list | tuple | range):
+        If they are only the start of the prompt, give its length: media and embeddings may
+        reach that far. Generated tokens can go on past it.
+        """
         try:
-            return np.frombuffer(array("I", tokens), np.uint32)
-        except (TypeError, OverflowError):
-            raise RequestHashError("tokens must be integers from 0 up", "token") from None
-    values = np.asarray(tokens.cpu() if hasattr(tokens, "cpu") else tokens)
-    if values.ndim != 1 or values.dtype.kind not in "iu":
-        raise RequestHashError("tokens must be one flat sequence of integers", "token")
-    return values
+            encoder = RequestEncoder(self.namespace, request)
+            stream = HashStream(self._head + encoder.head, encoder, self.namespace.block_size)
+            stream.extend(request.tokens)
+            encoder.check_length(max(stream.num_tokens, prompt_length or 0))
+        except Exception as error:
+            raise _as_refusal(error) from None
+        return stream
+
+
+def _as_refusal(error: Exception) -> RequestHashError:
+    if isinstance(error, RequestHashError):
+        return error
+    return RequestHashError(f"cannot hash the request: {one_line(error)}")

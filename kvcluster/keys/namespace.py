@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 
 from kvcluster.errors import ModelError
-from kvcluster.keys.encoding import KEY_FORMAT_VERSION, Tag, numbers_field, text_field
+from kvcluster.keys.encoding import KEY_FORMAT_VERSION, NUMBER_LIMIT, Tag, numbers_field, text_field
 from kvcluster.model.spec import ModelSpec
 
 
@@ -16,10 +16,13 @@ class Namespace:
     model_type: str
     quantization: str
     dtype: str
+    compute_dtype: str
     rope: str
     config_digest: str
     block_size: int
     vocab_size: int | None
+    speculative: str = ""
+    placeholder_tokens: tuple[int, ...] = ()
     max_stable_tokens: int | None = None
     """Only refuses requests, so it is not hashed."""
 
@@ -35,10 +38,13 @@ class Namespace:
             model_type=model.model_type,
             quantization=model.quantization,
             dtype=model.dtype,
+            compute_dtype=model.compute_dtype,
             rope=model.rope,
             config_digest=model.config_digest,
             block_size=block_size,
             vocab_size=model.vocab_size,
+            speculative=model.speculative,
+            placeholder_tokens=tuple(sorted(set(model.placeholder_tokens))),
             max_stable_tokens=model.max_stable_tokens,
         )
 
@@ -53,5 +59,9 @@ class Namespace:
             numbers_field(Tag.BLOCK_SIZE, self.block_size),
             numbers_field(Tag.VOCAB_SIZE, self.vocab_size or 0),
             text_field(Tag.CONFIG, self.config_digest),
+            text_field(Tag.COMPUTE_DTYPE, self.compute_dtype),
+            text_field(Tag.SPECULATIVE, self.speculative),
+            # Some models' placeholders are negative: those are taken in two's complement.
+            numbers_field(Tag.PLACEHOLDERS, *(t % NUMBER_LIMIT for t in self.placeholder_tokens)),
         )
         return hashlib.sha256(b"".join(fields)).digest()

@@ -12,7 +12,18 @@ class Media:
     id: str
     """Names the processed input, its grid included: usually a digest."""
     runs: Sequence[tuple[int, int]]
-    """Where its placeholders are, each as (first position, length). Text may lie between."""
+    """Where its placeholders are, each as (first position, length). Text may lie between.
+    The id stands for all that is in the runs, so they must not cover text."""
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """Input embeddings that the model takes in place of those of some tokens."""
+
+    values: Any
+    """A numpy array or torch tensor of shape (positions, width)."""
+    start: int = 0
+    """The position of the first row. Where the prompt has no tokens of its own, use zeros."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,7 @@ class Request:
     _: KW_ONLY
     media: Sequence[Media] = ()
     lora: str | None = None
-    """A digest of the adapter's content, never its name or path."""
+    """A digest of the adapter's content, never its name or path: see `digest_adapter`."""
     salt: str | None = None
     """Requests share blocks only when their salts are equal."""
+    embeddings: Sequence[Embeddings] = ()

@@ -12,7 +12,6 @@ from kvcluster import Request
 from kvcluster.errors import ModelError, RequestHashError
 from kvcluster.keys.hasher import BlockHasher
 from kvcluster.keys.namespace import Namespace
-from kvcluster.keys.ranks import RankHasher, Slice, group_of, split_key
 from tests.builders import tiny_model
 
 NAMESPACE = Namespace.of(tiny_model(), 4)
@@ -120,19 +119,3 @@ def test_a_prompt_past_the_stable_rope_length_is_refused():
 def test_a_namespace_needs_identified_weights():
     with pytest.raises(ModelError, match="weights="):
         Namespace.of(tiny_model(weights=None), 16)
-
-
-def test_storage_keys_differ_by_each_part_of_the_slice():
-    whole = Slice(group=0, layers=(0, 1), heads=(0, 2))
-    changes = [
-        {},
-        {"group": 1},
-        {"layers": (0,)},
-        {"heads": (0, 1)},
-        {"heads": (1, 2)},
-        {"layout": "x"},
-    ]
-    stored = RankHasher([dataclasses.replace(whole, **each) for each in changes]).keys([b"h" * 32])
-    assert len(set(stored)) == len(changes)
-    assert [group_of(key) for key in stored] == [0, 1, 0, 0, 0, 0]
-    assert {split_key(key)[1] for key in stored} == {b"h" * 32}

@@ -1,0 +1,28 @@
+"""Reads the integers of a request, in whatever container they came."""
+
+from array import array
+from typing import Any, TypeGuard
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcluster.errors import RequestHashError
+
+
+def is_integer(value: object) -> TypeGuard[int]:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def token_array(tokens: Any) -> NDArray[Any]:
+    """May share memory with `tokens`. Values are not checked: a placeholder can be negative."""
+    if isinstance(tokens, list | tuple | range):
+        for code in "Iq":  # The unsigned conversion is the faster, and nearly always enough.
+            try:
+                return np.frombuffer(array(code, tokens), code)
+            except (TypeError, OverflowError):
+                continue
+        raise RequestHashError("tokens must be integers within the vocabulary", "token")
+    values = np.asarray(tokens.cpu() if hasattr(tokens, "cpu") else tokens)
+    if values.ndim != 1 or values.dtype.kind not in "iu":
+        raise RequestHashError("tokens must be one flat sequence of integers", "token")
+    return values
