@@ -3,9 +3,12 @@
 import hashlib
 from dataclasses import dataclass
 
-from kvcluster.errors import ModelError
+from kvcluster.errors import ConfigError, ModelError
 from kvcluster.keys.encoding import KEY_FORMAT_VERSION, NUMBER_LIMIT, Tag, numbers_field, text_field
 from kvcluster.model.spec import ModelSpec
+
+MAX_BLOCK_SIZE = NUMBER_LIMIT // 4 - 1
+"""The length of a block's field must fit its header."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,8 @@ class Namespace:
 
     @classmethod
     def of(cls, model: ModelSpec, block_size: int) -> "Namespace":
+        if not 0 < block_size <= MAX_BLOCK_SIZE:
+            raise ConfigError(f"block_size must be from 1 to {MAX_BLOCK_SIZE}, not {block_size}")
         if not model.weights:
             raise ModelError(
                 f"{model.name}: the weights are unidentified; "

@@ -2,6 +2,7 @@ import dataclasses
 import hashlib
 import struct
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvcluster import Request
-from kvcluster.errors import ModelError, RequestHashError
+from kvcluster.errors import ConfigError, ModelError, RequestHashError
 from kvcluster.keys.hasher import BlockHasher
 from kvcluster.keys.namespace import Namespace
 from tests.builders import tiny_model
@@ -64,6 +65,9 @@ def test_no_salt_an_empty_salt_and_each_other_salt_differ():
         {"config_digest": "other"},
         {"block_size": 2},
         {"vocab_size": 1001},
+        {"compute_dtype": "float16"},
+        {"speculative": "eagle"},
+        {"placeholder_tokens": (999,)},
     ],
 )
 def test_each_namespace_field_changes_every_key(change):
@@ -119,3 +123,22 @@ def test_a_prompt_past_the_stable_rope_length_is_refused():
 def test_a_namespace_needs_identified_weights():
     with pytest.raises(ModelError, match="weights="):
         Namespace.of(tiny_model(weights=None), 16)
+
+
+def test_a_namespace_needs_a_block_size_that_can_be_encoded():
+    for block_size in 0, 2**30:
+        with pytest.raises(ConfigError, match="block_size"):
+            Namespace.of(tiny_model(), block_size)
+
+
+def test_a_namespace_carries_the_models_settings_through_the_registry():
+    settings = {"compute_dtype": "float32", "speculative": "eagle", "placeholder_tokens": (-200, 7)}
+    namespace = Namespace.of(dataclasses.replace(tiny_model(), **settings), 4)
+    read = msgspec.msgpack.decode(msgspec.msgpack.encode(namespace), type=Namespace)
+    assert {read} == {dataclasses.replace(NAMESPACE, **settings)}
+    assert read.digest() == namespace.digest()
+
+
+def test_blocks_out_of_order_are_an_error_and_not_a_wrong_hash():
+    with pytest.raises(ValueError, match="ascend"):
+        BlockHasher(NAMESPACE).hash(Request([1] * 8)).at([1, 0])
