@@ -31,5 +31,13 @@ def transfer(
     run(size, device, rounds).show(as_json)
 
 
+@app.command()
+def keys(rounds: Rounds = 101, as_json: Json = False) -> None:
+    """All 2,048 block hashes of a 32k-token list, beside vLLM's block hashing."""
+    from benchmarks.keys import run
+
+    run(rounds).show(as_json)
+
+
 if __name__ == "__main__":
     main(app)
