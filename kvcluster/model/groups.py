@@ -46,6 +46,8 @@ class LayerGroup:
     """For MLA, the width of its RoPE part."""
     states: tuple[StateTensor, ...] = ()
     """Conv tensors first."""
+    indexer: bool = False
+    """An MLA group that holds a sparse-attention indexer's keys, `head_dim` wide, and no values."""
 
     def entry_bytes(self, dtype: str) -> int:
         """Across its layers, for one token or for one state. States have their own dtypes."""
@@ -53,7 +55,7 @@ class LayerGroup:
         return len(self.layers) * (row + sum(each.num_bytes for each in self.states))
 
     def for_rank(self, tp: int) -> "LayerGroup":
-        """What each of `tp` tensor-parallel ranks holds. Raises `ModelError` if it cannot divide."""
+        """What each of `tp` tensor-parallel ranks holds. Raises `ModelError` if indivisible."""
         return replace(
             self,
             kv_heads=_share(self.kv_heads, tp, "KV heads"),

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from kvcluster.errors import ModelError
 from kvcluster.model.groups import LayerGroup
 
 
@@ -42,20 +43,35 @@ class ModelSpec:
         *,
         revision: str | None = None,
         dtype: object = None,
+        kv_dtype: object = None,
+        speculative: str | Mapping[str, Any] | None = None,
         weights: str | None = None,
+        read_weights: bool = True,
     ) -> "ModelSpec":
         """Reads a Hugging Face config from a hub name, a folder, a file or a dict.
 
-        `dtype` replaces the config's. `weights` names the version of the weights, in place of
-        the hub's commit or the digest of a folder's weight files. Raises `ModelError`.
+        `dtype` replaces the config's, and `kv_dtype` is the attention cache's where that differs.
+        No model computes in fp8, so an fp8 `dtype` is taken as `kv_dtype`. `weights` names the
+        version of the weights, in place of the hub's commit or the digest of a folder's weight
+        files. With it, or with `read_weights=False`, no weight file is opened.
+
+        Raises `ModelError`, naming the field, for a cache that it cannot describe.
         """
         from kvcluster.model.hf_config import describe
         from kvcluster.model.sources import read_source
+        from kvcluster.model.weight_files import digest_weights
 
+        if weights is not None and not (isinstance(weights, str) and weights):
+            raise ModelError(f"weights must be text that names a version, not {weights!r}")
         found = read_source(source, revision)
-        return describe(
-            found.config,
-            found.name,
-            dtype,
-            found.identify_weights() if weights is None else weights,
-        )
+        try:
+            spec = describe(
+                found.config, found.name, dtype=dtype, kv_dtype=kv_dtype, speculative=speculative
+            )
+        except ModelError as error:
+            raise ModelError(f"{found.name}: {error}") from None
+        if weights is None and found.commit:
+            weights = f"commit:{found.commit}"
+        if weights is None and found.folder and read_weights:
+            weights = digest_weights(found.folder, found.config)
+        return replace(spec, weights=weights)
