@@ -56,20 +56,14 @@ def test_an_argument_that_the_model_refuses_raises_as_it_would(attached, name):
     assert cached.stats() == {"calls": 1, f"uncacheable.{name}": 1}
 
 
-def add_adapter(model):
-    peft = pytest.importorskip("peft")
-    model.add_adapter(peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False))
-    model.eval()
-
-
 STATES = [
     ("training", lambda model: model.model.layers[0].train()),
     ("autocast", lambda model: torch.autocast("cpu", torch.bfloat16)),
     ("hooks", lambda model: model.model.layers[0].mlp.register_forward_hook(lambda *x: x[2] + 1)),
     ("hooks", lambda model: setattr(model.model.layers[0].mlp, "forward", lambda x: x)),
     ("attention", lambda model: setattr(model.config, "is_causal", False)),
+    ("attention", lambda model: setattr(model.config, "use_bidirectional_attention", True)),
     ("prefill_chunk_size", lambda model: model.generation_config.update(prefill_chunk_size=8)),
-    ("peft", add_adapter),
 ]
 
 
@@ -96,7 +90,7 @@ def test_rope_that_varies_is_cached_only_below_its_limit(attached, kind):
     short = ids[:, :LENGTH]
 
     cached.generate(short, max_new_tokens=2 * BLOCK)
-    assert cached.stats()["saved_tokens"] == limit
+    assert cached.stats()["saved_tokens"] == limit - BLOCK  # the limit itself is not stable
     for length in (limit, limit + BLOCK):
         cached.generate(ids[:, :length], **EXACT)
         assert cached.last_reuse == Reuse(reason="rope")

@@ -1,6 +1,7 @@
 """`generate`, with a load before it and a save after it."""
 
 import dataclasses
+import itertools
 import logging
 import threading
 from collections import Counter
@@ -15,9 +16,11 @@ from kvcluster.client.worker import Worker
 from kvcluster.engines.transformers.binding import Binding
 from kvcluster.engines.transformers.caches import CACHE_ARGUMENT, empty_cache, first_row, read_cache
 from kvcluster.engines.transformers.calls import Call, read_call
+from kvcluster.engines.transformers.lora import LoraDigests
 from kvcluster.engines.transformers.model_state import require_plain_forward
 from kvcluster.engines.transformers.weights import Stamp, take_stamp
 from kvcluster.errors import ModelError, RequestHashError, one_line
+from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
 from kvcluster.model.spec import ModelSpec
 
@@ -34,6 +37,10 @@ class Reuse:
     """What other shards sent for them, by transport: `mapped`, `nccl` or `tcp`."""
     reason: str | None = None
     """Why the call went around the cache, if it did."""
+    weights: str | None = field(default=None, compare=False)
+    """The identity of the base weights that the call was keyed by."""
+    lora: str | None = field(default=None, compare=False)
+    """The digest of the PEFT adapters that the call was keyed by, if any were active."""
 
 
 class CachedModel:
@@ -42,6 +49,7 @@ class CachedModel:
     def __init__(self, model: Any, binding: Binding) -> None:
         self._model = model
         self._binding = binding
+        self._loras = LoraDigests(model)
         self._counters = Counters()
         self._thread = threading.local()
 
@@ -56,15 +64,17 @@ class CachedModel:
             call = read_call(self._model, args, kwargs, salt)
             require_plain_forward(self._model)
             worker, stamp = self._binding.current()
-            _require_stable(call, worker.model)
+            request = dataclasses.replace(call.request, lora=self._loras.current())
+            call = dataclasses.replace(call, request=request)
+            _require_keyable(request, worker.model)
         except RequestHashError as error:
             reason = error.reason
         except Exception as error:
             logger.warning("cannot key this call: %s", one_line(error))
             reason = "invalid"
         else:
-            cache = self._load(worker, call)
-            output = self._model.generate(**call.arguments, **{CACHE_ARGUMENT: cache})
+            cache, arguments = self._load(worker, call)
+            output = self._model.generate(**arguments, **{CACHE_ARGUMENT: cache})
             self._save(worker, stamp, call, output, cache)
             return output
         self._counters.add(f"uncacheable.{reason}")
@@ -94,32 +104,32 @@ class CachedModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _load(self, worker: Worker, call: Call) -> Any:
+    def _load(self, worker: Worker, call: Call) -> tuple[Any, dict[str, Any]]:
+        """A cache, and the arguments that compute what it lacks."""
         try:
             with worker.hold(call.request) as hit:
-                cache = read_cache(hit, self._model, worker.model, call.num_rows)
+                tokens = call.images.resumable(hit.tokens, call.num_rows)
+                cache = read_cache(hit, tokens, self._model, worker, call.num_rows)
             tokens = cache.get_seq_length()
+            arguments = call.resuming(self._model, tokens)
             reuse = Reuse(tokens=tokens, pulled_bytes=hit.pulled_bytes if tokens else {})
         except Exception as error:
             self._count_failure("failed_loads", error)
-            cache, reuse = empty_cache(self._model), Reuse()
-        self._thread.reuse = reuse
-        return cache
+            cache, arguments, reuse = empty_cache(self._model), call.arguments, Reuse()
+        self._thread.reuse = dataclasses.replace(
+            reuse, weights=worker.model.weights, lora=call.request.lora
+        )
+        return cache, arguments
 
     def _save(self, worker: Worker, stamp: Stamp, call: Call, output: Any, cache: Any) -> None:
         try:
             require_plain_forward(self._model)
-            if take_stamp(self._model) != stamp:
+            if not stamp.holds_for(take_stamp(self._model, stamp)):
                 raise RequestHashError("the weights changed during the call", "weights")
-            tokens = call.request.tokens
-            # Beams are reordered, so with several rows only the prompt is known to match the KV.
-            if call.num_rows == 1:
-                sequences = output if isinstance(output, torch.Tensor) else output.sequences
-                tokens = sequences[0, :-1].tolist()  # the last token was never fed back
-            request = dataclasses.replace(
-                call.request, tokens=tokens[: worker.model.max_stable_tokens]
-            )
-            worker.save(request, first_row(cache))
+            if self._loras.current() != call.request.lora:
+                raise RequestHashError("the adapters changed during the call", "peft")
+            tokens = _tokens_to_save(call, output, worker.model)
+            worker.save(dataclasses.replace(call.request, tokens=tokens), first_row(cache))
         except RequestHashError as error:
             self._counters.add(f"failed_saves.{error.reason}")
         except Exception as error:
@@ -141,7 +151,7 @@ def attach(
     endpoint: str | None = None,
     labels: Mapping[str, str] | None = None,
 ) -> CachedModel:
-    """Registers a loaded causal language model as a worker. The model itself is not changed.
+    """Registers a loaded model, with or without PEFT adapters, as a worker. It is not changed.
 
     `weights` is your version of the weights and config, in place of a digest that reads them
     all. The other arguments are those of `Cluster.attach`.
@@ -161,6 +171,22 @@ def attach(
     return CachedModel(model, Binding(model, attach_worker, weights))
 
 
-def _require_stable(call: Call, spec: ModelSpec) -> None:
-    if spec.max_stable_tokens is not None and len(call.request.tokens) > spec.max_stable_tokens:
+def _require_keyable(request: Request, spec: ModelSpec) -> None:
+    if spec.max_stable_tokens is not None and len(request.tokens) > spec.max_stable_tokens:
         raise RequestHashError("at this length RoPE varies with the length", "rope")
+    covered = sum(length for item in request.media for _, length in item.runs)
+    if sum(map(request.tokens.count, set(spec.placeholder_tokens))) > covered:
+        raise RequestHashError("a placeholder token stands for no image", "placeholder")
+
+
+def _tokens_to_save(call: Call, output: Any, spec: ModelSpec) -> list[int]:
+    """The prompt, and what was generated as far as a later prompt would compute the same KV."""
+    prompt = list(call.request.tokens)
+    # Beams are reordered, so with several rows only the prompt is known to match the KV. Under
+    # M-RoPE, a token generated straight after an image gets another position than in a prompt.
+    if call.num_rows > 1 or prompt[-1] in spec.placeholder_tokens:
+        return prompt
+    sequences = output if isinstance(output, torch.Tensor) else output.sequences
+    generated = sequences[0, len(prompt) : -1].tolist()  # the last token was never fed back
+    text = itertools.takewhile(lambda token: token not in spec.placeholder_tokens, generated)
+    return [*prompt, *text][: spec.max_stable_tokens]

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvcluster.client.worker import Worker
+from kvcluster.engines.transformers.caches import require_supported
 from kvcluster.engines.transformers.weights import Stamp, digest_model, take_stamp
 from kvcluster.errors import ConfigError, RequestHashError, one_line
 from kvcluster.model.spec import ModelSpec
@@ -29,6 +30,7 @@ class Binding:
         self._attach = attach
         self._lock = threading.RLock()
         self._worker: Worker | None = None
+        self._stamp: Stamp
         self._earlier_counts: Counter[str] = Counter()
         self._retry_at = 0.0
         self._is_closed = False
@@ -50,13 +52,14 @@ class Binding:
         with self._lock:
             if self._is_closed:
                 raise RequestHashError("the worker is closed", "closed")
-            stamp = take_stamp(self._model)
+            stamp = take_stamp(self._model, self._stamp)
             if len(stamp.devices) > 1:
                 raise RequestHashError("the model is on several devices", "devices")
-            if stamp != self._stamp:
+            if not self._stamp.holds_for(stamp):
                 self._earlier_counts["weights_changes"] += 1
                 # The user's version named the old weights, and says that a digest is unwanted.
                 self._leave(stamp, None if self._by_digest else f"changed:{secrets.token_hex(16)}")
+            self._stamp = stamp  # it may watch more layers than the last
             if self._worker is None and time.monotonic() >= self._retry_at:
                 try:
                     self._join()
@@ -83,6 +86,7 @@ class Binding:
     def _join(self) -> None:
         # First, so that a refusal does not wait for a digest.
         spec = ModelSpec.from_hf(self._model.config.to_dict(), dtype=self._model.dtype)
+        require_supported(self._model, spec)
         self._weights = self._weights or digest_model(self._model)
         self._worker = self._attach(dataclasses.replace(spec, weights=self._weights))
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from kvcluster.engines.transformers.base_model import unwrap
+from kvcluster.engines.transformers.images import Images, image_arguments, read_images
 from kvcluster.errors import RequestHashError
 from kvcluster.keys.request import Request
 
@@ -44,10 +46,23 @@ class Call:
     """How many copies of the prompt `generate` runs: beams, or returned sequences."""
     arguments: dict[str, Any]
     """The same call, by keyword and with the mask that resuming from a cache needs."""
+    images: Images
+
+    def resuming(self, model: Any, num_tokens: int) -> dict[str, Any]:
+        """The arguments for a cache that holds the first `num_tokens`."""
+        arguments = self.images.without_first(num_tokens, self.arguments)
+        if num_tokens and any("rope_deltas" in vars(module) for module in model.modules()):
+            # Given a cache, an M-RoPE model offsets positions by what its previous call left
+            # behind. Ask it for those of the whole prompt, as `generate` does without a cache.
+            arguments["position_ids"] = unwrap(model)[0]._prepare_position_ids_for_generation(
+                self.arguments["input_ids"],
+                {name: value for name, value in self.arguments.items() if name != "input_ids"},
+            )
+        return arguments
 
 
 def read_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], salt: object) -> Call:
-    """Raises `RequestHashError` unless the tokens and the salt determine the KV.
+    """Raises `RequestHashError` unless the tokens, images and salt determine the KV.
 
     Its `reason` is the name of the argument at fault, where there is one.
     """
@@ -55,8 +70,9 @@ def read_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], salt: 
     prompts = [arguments.pop(name, None) for name in ("inputs", "input_ids")]
     mask = arguments.pop("attention_mask", None)
     settings = _in_effect(model, arguments)
+    understood = _HARMLESS.union(image_arguments(model))
     for name, value in settings.items():
-        if name not in _HARMLESS and not _is_neutral(name, value):
+        if name not in understood and not _is_neutral(name, value):
             raise RequestHashError(f"{name} is not part of the key", name)
     if not isinstance(salt, str | None):
         raise RequestHashError("salt must be text", "salt")
@@ -68,8 +84,10 @@ def read_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], salt: 
     arguments = {k: v for k, v in arguments.items() if v is not None or k in _SETTINGS}
     arguments["input_ids"] = ids
     arguments["attention_mask"] = torch.ones_like(ids) if mask is None else mask
+    images = read_images(model, ids, arguments)
     return Call(
-        request=Request(tokens, salt=salt),
+        request=Request(tokens, media=images.media, salt=salt),
+        images=images,
         num_rows=max(settings.get("num_beams", 1), settings.get("num_return_sequences", 1)),
         arguments=arguments,
     )

@@ -1,4 +1,4 @@
-"""Refuses a model whose forward pass depends on more than its weights, config and tokens."""
+"""Refuses a model whose forward pass depends on more than its weights, config and inputs."""
 
 from typing import Any
 
@@ -12,18 +12,25 @@ def require_plain_forward(model: Any) -> None:
     """Raises `RequestHashError`. All of this can change between two calls."""
     if torch.is_autocast_enabled(model.device.type):
         raise RequestHashError("autocast changes the precision", "autocast")
-    config = vars(model.config)
-    if config.get("is_causal") is False or config.get("add_cross_attention"):
+    if not _is_causal(model.config):
         raise RequestHashError("a token attends to more than its prefix", "attention")
     if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
         raise RequestHashError("a global hook may change any layer", "hooks")
     for module in model.modules():
-        if type(module).__module__.startswith("peft."):
-            raise RequestHashError("a PEFT adapter is not part of the key", "peft")
         if module.training:
             raise RequestHashError("dropout is on; call model.eval()", "training")
         if _is_hooked(module):
             raise RequestHashError(f"{type(module).__name__} is hooked or patched", "hooks")
+
+
+def _is_causal(config: Any) -> bool:
+    fields = vars(config) | vars(config.get_text_config())
+    return not (
+        config.model_type == "paligemma"  # attends both ways within the prompt
+        or fields.get("is_causal") is False
+        or fields.get("add_cross_attention")
+        or fields.get("use_bidirectional_attention") in (True, "all")
+    )
 
 
 def _is_hooked(module: torch.nn.Module) -> bool:

@@ -1,16 +1,26 @@
-"""The identity of a loaded model: a digest that names it, and a stamp that shows it changed."""
+"""The identity of a loaded model: a digest that names it, and a stamp that shows it changed.
+
+Both cover the base model alone, so adding or switching a PEFT adapter changes neither.
+"""
 
 import hashlib
 import json
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from kvcluster.engines.transformers.base_model import base_modules
+from kvcluster.engines.transformers.tensors import (
+    as_bytes,
+    checksum,
+    digest_tensors,
+    is_readable,
+    sample,
+)
 from kvcluster.errors import ModelError, one_line
 
 # Any other field counts: one too many costs a miss, and one too few a wrong byte.
@@ -21,14 +31,11 @@ _INERT_CONFIG_FIELDS = frozenset(
     bos_token_id eos_token_id pad_token_id id2label label2id task_specific_params
     """.split()  # noqa: SIM905
 )
-_NUM_SAMPLES = 16
-_CHUNK_BYTES = 32 << 20
-_DIGEST_THREADS = 8
 
 
 @dataclass(frozen=True)
 class Stamp:
-    """Equal to a later one unless the model changed. It keeps no weight alive."""
+    """Shows whether the model changed. It keeps no weight alive."""
 
     config: str
     classes: list[type]
@@ -36,41 +43,53 @@ class Stamp:
     samples: list[bytes]
     """A few elements of each tensor, since torch does not count a write through `.data`."""
     devices: frozenset[torch.device]
+    merged: list[str]
+    """The layers that have an adapter merged into them."""
+    checksums: dict[str, list[bytes]] = field(compare=False)
+    """Of each layer that PEFT has wrapped: a merge and an unmerge leave scattered roundings."""
+
+    def holds_for(self, later: "Stamp") -> bool:
+        """`later` must have been taken with this one as its `earlier`."""
+        return self == later and self.checksums.items() <= later.checksums.items()
 
 
-def take_stamp(model: Any) -> Stamp:
-    classes, devices = [], set()
+def take_stamp(model: Any, earlier: Stamp | None = None) -> Stamp:
+    classes, merged, devices = [], [], set()
     marks: list[tuple[object, ...]] = []
     samples: defaultdict[object, list[torch.Tensor]] = defaultdict(list)
-    for module in model.modules():
+    checksums: dict[str, list[bytes]] = {}
+    for path, module, wrappers in base_modules(model):
         classes.append(type(module))
+        if any(vars(wrapper).get("merged_adapters") for wrapper in wrappers):
+            merged.append(path)
         for _, tensor in _own_tensors(module):
             plain, device = tensor.detach(), tensor.device
             devices.add(device)
             writes = None if tensor.is_inference() else tensor._version
-            if type(plain) is not torch.Tensor or plain.is_meta:  # no storage that we can read
+            if not is_readable(plain):
                 marks.append((id(tensor), writes))
                 continue
             # The reference tells a new storage from a freed one at the same address.
             storage = weakref.ref(plain.untyped_storage())
             marks.append((storage, plain.data_ptr(), writes, plain.dtype, plain.stride()))
-            samples[device, plain.dtype].append(_sample(plain))
-    sampled = [_as_bytes(torch.cat(each)).cpu().numpy().tobytes() for each in samples.values()]
-    return Stamp(_config_text(model), classes, marks, sampled, frozenset(devices))
+            samples[device, plain.dtype].append(sample(plain))
+            if wrappers or (earlier and path in earlier.checksums):
+                checksums.setdefault(path, []).append(checksum(plain))
+    sampled = [as_bytes(torch.cat(each)).cpu().numpy().tobytes() for each in samples.values()]
+    config = _config_text(model)
+    return Stamp(config, classes, marks, sampled, frozenset(devices), merged, checksums)
 
 
 def digest_model(model: Any) -> str:
     """The same in every process that loaded the same model, from whatever path."""
     classes = {}
     tensors: dict[str, torch.Tensor] = {}
-    for path, module in model.named_modules():
-        classes[path] = type(module).__qualname__
-        tensors |= {f"{path}.{name}": tensor for name, tensor in _own_tensors(module)}
     try:
-        # Quantised layers keep their scales outside their parameters, but do save them.
-        tensors |= {k: v for k, v in model.state_dict().items() if isinstance(v, torch.Tensor)}
-        with ThreadPoolExecutor(_DIGEST_THREADS) as threads:
-            digests = dict(zip(tensors, threads.map(_digest_tensor, tensors.values()), strict=True))
+        for path, module, _ in base_modules(model):
+            classes[path] = type(module).__qualname__
+            own = dict(_own_tensors(module)) | _saved_tensors(module)
+            tensors |= {f"{path}.{name}": tensor for name, tensor in own.items()}
+        digests = digest_tensors(tensors)
     except Exception as error:
         raise ModelError(
             f"cannot read the model's weights ({one_line(error)}); "
@@ -81,9 +100,26 @@ def digest_model(model: Any) -> str:
 
 
 def _config_text(model: Any) -> str:
-    fields = {k: v for k, v in model.config.to_dict().items() if k not in _INERT_CONFIG_FIELDS}
-    fields["attn_implementation"] = model.config._attn_implementation
-    return json.dumps(fields, sort_keys=True, default=str)
+    return json.dumps(_fields(model.config, model.config.to_dict()), sort_keys=True, default=str)
+
+
+def _fields(config: Any, values: dict[str, Any]) -> dict[str, Any]:
+    fields = {k: v for k, v in values.items() if k not in _INERT_CONFIG_FIELDS}
+    fields["attn_implementation"] = getattr(config, "_attn_implementation", None)
+    for name in getattr(config, "sub_configs", ()):
+        if isinstance(fields.get(name), dict):
+            fields[name] = _fields(getattr(config, name), fields[name])
+    return fields
+
+
+def _saved_tensors(module: Any) -> dict[str, torch.Tensor]:
+    """Quantised layers keep their scales outside their parameters, but do save them."""
+    saved: dict[str, Any] = {}
+    if module._modules:  # `state_dict` would take in the adapters below it
+        module._save_to_state_dict(saved, "", False)
+    else:
+        saved = module.state_dict()
+    return {name: value for name, value in saved.items() if isinstance(value, torch.Tensor)}
 
 
 def _own_tensors(module: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -92,23 +128,3 @@ def _own_tensors(module: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None and not (rope_varies and name in ("inv_freq", "long_inv_freq")):
             yield name, tensor
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    size = tensor.numel()
-    if not tensor.is_contiguous():  # stay within its storage, in whatever order that is
-        stored = tensor.untyped_storage().nbytes() // tensor.element_size()
-        size = min(size, stored - int(tensor.storage_offset()))
-    count = min(size, _NUM_SAMPLES)
-    return tensor.as_strided((count,), (max(size - 1, 1) // max(count - 1, 1),))
-
-
-def _digest_tensor(tensor: torch.Tensor) -> str:
-    digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
-    for chunk in _as_bytes(tensor.detach()).split(_CHUNK_BYTES):
-        digest.update(chunk.cpu().numpy().data)
-    return digest.hexdigest()
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
