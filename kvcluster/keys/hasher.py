@@ -23,6 +23,7 @@ class BlockHashes:
         self._head = head
         self._body = memoryview(body)
         self._ends = ends
+        self._is_uniform = isinstance(ends, range) and ends.start == ends.step
         self.num_tokens = num_tokens
         self.num_blocks = len(ends)
         self.num_loadable_blocks = max(num_tokens - 1, 0) // block_size
@@ -43,7 +44,17 @@ class BlockHashes:
         return hashes
 
     def first(self, num_blocks: int) -> list[bytes]:
-        return self.at(range(num_blocks))
+        if not (0 < num_blocks <= self.num_blocks and self._is_uniform):
+            return self.at(range(num_blocks))
+        # Blocks of one size, as text has: numpy cuts them faster than slicing does.
+        blocks = np.frombuffer(self._body, f"V{self._ends[0]}", num_blocks).tolist()
+        running = hashlib.sha256(self._head)
+        update, digest = running.update, running.digest
+        hashes = []
+        for block in blocks:
+            update(block)
+            hashes.append(digest())
+        return hashes
 
 
 class HashStream:

@@ -17,10 +17,12 @@ def token_array(tokens: Any) -> NDArray[Any]:
     """May share memory with `tokens`. Values are not checked: a placeholder can be negative."""
     if isinstance(tokens, list | tuple | range):
         for code in "Iq":  # The unsigned conversion is the faster, and nearly always enough.
+            packed = array(code)
             try:
-                return np.frombuffer(array(code, tokens), code)
+                packed.fromlist(tokens if isinstance(tokens, list) else list(tokens))
             except (TypeError, OverflowError):
                 continue
+            return np.frombuffer(packed, code)
         raise RequestHashError("tokens must be integers within the vocabulary", "token")
     values = np.asarray(tokens.cpu() if hasattr(tokens, "cpu") else tokens)
     if values.ndim != 1 or values.dtype.kind not in "iu":
