@@ -44,7 +44,7 @@ SIZES: dict[str, tuple[int | None, ...]] = {
     "granitemoehybrid": (32000, 4096, 32, 32, None, None, 2048),
     "granitemoeshared": (32000, 4096, 32, 32, None, None, 2048),
     "jamba": (65536, 4096, 32, 32, 8, None, 262144),
-    "kimi_linear": (163840, 2304, 27, 32, 32, None, None),
+    "kimi_linear": (163840, 2304, 27, 32, 32, None, 1048576),
     "lfm2": (65536, 2560, 32, 32, 8, None, 128000),
     "lfm2_moe": (65536, 2048, 32, 32, 8, None, 128000),
     "llama": (32000, 4096, 32, 32, None, None, 2048),
