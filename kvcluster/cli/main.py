@@ -46,6 +46,38 @@ def demo(
 
 
 @app.command()
+def plan(
+    model: Model,
+    tp: Annotated[int, typer.Option(metavar="N", min=1, help="Tensor-parallel ranks.")] = 1,
+    dtype: Dtype = None,
+    pool: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="One shard's pool. Default: 1GiB.")
+    ] = None,
+    block_size: BlockSize = 16,
+    prompt_tokens: Annotated[
+        int, typer.Option(metavar="TOKENS", min=1, help="A typical prompt's length.")
+    ] = 8192,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="One GPU's memory, to budget a shard on it.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what a model caches and how much fits a pool. Needs only the model's config."""
+    from kvcluster.cli.plan import run
+
+    run(
+        model,
+        tp=tp,
+        dtype=dtype,
+        pool=pool,
+        block_size=block_size,
+        prompt_tokens=prompt_tokens,
+        gpu=gpu,
+        as_json=as_json,
+    )
+
+
+@app.command()
 def keys(
     model: Model,
     file: Annotated[
