@@ -14,6 +14,7 @@ from kvcluster.index.records import Geometry, Placement, ShardRecord
 from kvcluster.rpc.calls import proxy
 from kvcluster.shard.api import Offer, PeerApi
 from kvcluster.shard.shard import Shard
+from kvcluster.store.invalidation import Selector
 from kvcluster_actors.calls import call, find_actor
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
 
@@ -25,10 +26,11 @@ class ShardState:
 
 
 class ShardActor:
-    def __init__(self, config: Config, placement: Placement) -> None:
+    def __init__(self, config: Config, placement: Placement, control: str) -> None:
         # Nothing here may fail: an exception in __init__ ends an actor's restarts for good.
         self._config = config
         self._placement = placement
+        self._control = control
         self._lock = threading.Lock()
         self._shard: Shard | None = None
 
@@ -41,7 +43,7 @@ class ShardActor:
             if self._shard is None:
                 host = ray.util.get_node_ip_address()
                 self._shard = Shard(
-                    self._config, self._placement, host, self._find_peer, self._agree
+                    self._config, self._placement, host, self._control, self._find_peer, self._agree
                 )
             if geometry:
                 self._shard.adopt(geometry)
@@ -53,8 +55,15 @@ class ShardActor:
                 self._shard.close()
                 self._shard = None
 
+    def invalidate(self, selector: Selector, token: bytes, hold_s: float) -> int:
+        shard = self._shard
+        return shard.invalidate(selector, token, hold_s) if shard else 0
+
     def offer(self, incarnation: bytes, keys: list[bytes], wanted: list[int]) -> Offer:
         return self._peer_api().offer(incarnation, keys, wanted)
+
+    def confirm(self, incarnation: bytes, keys: list[bytes]) -> list[bool]:
+        return self._peer_api().confirm(incarnation, keys)
 
     def settle(self, ticket: bytes) -> bool:
         return self._peer_api().settle(ticket)

@@ -11,9 +11,14 @@ from kvcluster.config.schema import Config
 from kvcluster.errors import KVClusterError, UnavailableError, one_line
 from kvcluster.index.records import PROTOCOL_VERSION, Geometry, Placement
 from kvcluster.pool.geometry import PoolGeometry
+from kvcluster.rpc.calls import serve
+from kvcluster.rpc.sockets import Acceptor
+from kvcluster.shard.api import ControlApi
 from kvcluster.shard.placement import Node, number_nodes, place, select_nodes
+from kvcluster.store.invalidation import Selector
 from kvcluster_actors.calls import find_actor, result
-from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
+from kvcluster_actors.invalidating import invalidate
+from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of, shard_actor_names
 from kvcluster_actors.nodes import gpus_of, live_nodes, options_on
 from kvcluster_actors.shard import ShardActor
 
@@ -33,9 +38,13 @@ class Progress:
 class Supervisor:
     """Keeps nothing that it cannot read back from Ray and the shards after a restart."""
 
-    def __init__(self, config: Config, geometry: Geometry | None, on_gpus: bool) -> None:
+    def __init__(
+        self, config: Config, geometry: Geometry | None, control: str, on_gpus: bool
+    ) -> None:
         self._config = config
         self._geometry = geometry
+        self._control = control
+        self._control_server: Acceptor | None = None
         self._on_gpus = on_gpus
         self._namespace = namespace_of(config.name)
         self._lock = threading.Lock()
@@ -55,6 +64,12 @@ class Supervisor:
 
     def settings(self) -> tuple[Config, Geometry | None]:
         return self._config, self._geometry
+
+    def control(self) -> str:
+        return self._control
+
+    def invalidate(self, selector: Selector) -> int:
+        return invalidate(self._config, selector)
 
     def progress(self) -> Progress:
         return self._progress
@@ -79,6 +94,9 @@ class Supervisor:
         while not self._stopping.is_set():
             progress = Progress({}, {})
             try:
+                self._control_server = self._control_server or serve(
+                    self._control, ControlApi, self
+                )
                 self._check(self._reconcile(progress), progress)
             except Exception as error:  # this thread must outlive any one failure
                 progress.waiting["the supervisor"] = one_line(error)
@@ -131,7 +149,7 @@ class Supervisor:
             max_concurrency=_SHARD_CONCURRENCY,
             **options_on(node, self._on_gpus),
         )
-        return actor.remote(self._config, placement)
+        return actor.remote(self._config, placement, self._control)
 
     def _check(self, actors: dict[Placement, Any], progress: Progress) -> None:
         for placement, actor in actors.items():
@@ -159,14 +177,6 @@ class Supervisor:
                 progress.waiting[placement.name] = state.index_failure
         if not silent:
             self._heard_from_all.set()
-
-
-def shard_actor_names(deployment: str) -> list[str]:
-    return [
-        actor["name"]
-        for actor in ray.util.list_named_actors(all_namespaces=True)
-        if actor["namespace"] == namespace_of(deployment) and actor["name"] != SUPERVISOR_NAME
-    ]
 
 
 def _note(progress: Progress, name: str, error: KVClusterError) -> None:

@@ -1,11 +1,13 @@
 """Small things that tests are built from."""
 
+import dataclasses
 import time
 import uuid
 
 import torch
 
 from kvcluster import ModelSpec, Request
+from kvcluster.model.groups import LayerGroup, StateTensor
 
 BLOCK = 16
 TINY_CONFIG = {
@@ -60,3 +62,29 @@ class Clock:
 
     def __call__(self):
         return self.now
+
+
+def model_with(*groups, dtype="bfloat16"):
+    """A model with exactly these layer groups."""
+    num_layers = 1 + max(layer for group in groups for layer in group.layers)
+    return dataclasses.replace(tiny_model(), groups=groups, num_layers=num_layers, dtype=dtype)
+
+
+def full(*layers, heads=2):
+    return LayerGroup(kind="full", layers=layers, kv_heads=heads, head_dim=8, v_head_dim=8)
+
+
+def windowed(*layers, window=40):
+    return LayerGroup(
+        kind="window", layers=layers, window=window, kv_heads=2, head_dim=8, v_head_dim=4
+    )
+
+
+def mla(*layers):
+    return LayerGroup(kind="mla", layers=layers, head_dim=16, v_head_dim=8)
+
+
+def recurrent(*layers):
+    conv = StateTensor(role="conv", shape=(4, 6), dtype="bfloat16", parts=((2, 2),))
+    temporal = StateTensor(role="temporal", shape=(2, 4, 4), dtype="float32", parts=((2, 1),))
+    return LayerGroup(kind="state", layers=layers, states=(conv, temporal))

@@ -5,6 +5,7 @@ A test can then reach into a shard, and act at an exact point of a race.
 
 import uuid
 from functools import partial
+from types import SimpleNamespace
 
 from kvcluster.client.cluster import Cluster
 from kvcluster.config.files import load_config
@@ -33,7 +34,12 @@ class InProcessCluster(Cluster):
             }
         )
         super().__init__(
-            self.config.name, redis_url, self.config.timeouts.index_s, model, self._stop_all
+            self.config.name,
+            redis_url,
+            self.config.timeouts.index_s,
+            SimpleNamespace(invalidate=self._invalidate_all),
+            model,
+            self._stop_all,
         )
         self.geometry = resolve_geometry(self.config, model)
         self.before_peer_call = lambda method, *arguments: None
@@ -43,7 +49,9 @@ class InProcessCluster(Cluster):
 
     def start(self, node):
         placement = Placement(node=node, node_id=f"{node:08x}", slot=0, gpu=None)
-        shard = Shard(self.config, placement, "127.0.0.1", self._find_peer, lambda _: self.geometry)
+        shard = Shard(
+            self.config, placement, "127.0.0.1", "", self._find_peer, lambda _: self.geometry
+        )
         shard.adopt(self.geometry)
         self.shards[node] = shard
         eventually(lambda: shard.publisher.failure is None)
@@ -69,6 +77,10 @@ class InProcessCluster(Cluster):
         if node not in self.shards:
             raise UnavailableError("the actor is dead")
         return getattr(self.shards[node].lender, method)(*arguments)
+
+    def _invalidate_all(self, selector):
+        shards = self.shards.values()
+        return sum(each.invalidate(selector, b"", hold_s) for hold_s in (60, 0) for each in shards)
 
     def _stop_all(self):
         for node in list(self.shards):

@@ -1,6 +1,7 @@
 """Estimates from the index how much of a request is cached, and where."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -11,6 +12,7 @@ from kvcluster.index.interface import Entry
 from kvcluster.index.records import Profile
 from kvcluster.keys.hasher import BlockHasher, BlockHashes
 from kvcluster.keys.request import Request
+from kvcluster.store.hits import longest_hit, needed
 
 _COARSE_PROBES = 32
 _hasher_for = lru_cache(maxsize=64)(BlockHasher)
@@ -69,14 +71,12 @@ def _profiles(members: Members, worker: str | None) -> list[Profile]:
 
 def _look_up_in(directory: Directory, profile: Profile, request: Request) -> Lookup:
     hashes = _hasher_for(profile.namespace).hash(request)
-    members, sampled = _sample(directory, hashes, frozenset(profile.slice_tags))
     block_size = profile.namespace.block_size
+    members, num_blocks, runs = _find(directory, hashes, dict(profile.slices))
     blocks_held: Counter[tuple[bytes, str]] = Counter()
-    num_blocks = 0
-    for entries, end in sampled:
+    for entries, length in runs:
         for place in {(entry.incarnation, entry.tier.name.lower()) for entry in entries}:
-            blocks_held[place] += end - num_blocks
-        num_blocks = end
+            blocks_held[place] += length
     holders = (
         Holder(
             shard=shard.name,
@@ -90,6 +90,40 @@ def _look_up_in(directory: Directory, profile: Profile, request: Request) -> Loo
     )
     ordered = sorted(holders, key=lambda holder: (-holder.tokens, holder.shard))
     return Lookup(tokens=num_blocks * block_size, holders=tuple(ordered))
+
+
+def _find(
+    directory: Directory, hashes: BlockHashes, tails: dict[bytes, int | None]
+) -> tuple[Members, int, list[tuple[Collection[Entry], int]]]:
+    """The hit in blocks, and its entries by runs of blocks, each with its length."""
+    whole = frozenset(tag for tag, tail in tails.items() if tail is None)
+    limit = hashes.num_loadable_blocks
+    if whole:
+        members, sampled = _sample(directory, hashes, whole)
+        ends = [0, *(end for _, end in sampled)]
+        limit = ends[-1]
+        if len(whole) == len(tails) or not limit:
+            return (
+                members,
+                limit,
+                [
+                    (entries, end - start)
+                    for (entries, end), start in zip(sampled, ends, strict=False)
+                ],
+            )
+    # A window's tail or a state may lie at any block, so sampling cannot find it.
+    members, listed = directory.probe(hashes.first(limit))
+    tags_of = {entries: {entry.slice_tag for entry in entries} for entries in set(listed)}
+    present = [tags_of[entries] for entries in listed]
+    num_blocks = longest_hit(
+        [[tag in tags for tags in present] for tag in tails], list(tails.values()), limit
+    )
+    used = {tag: needed(tail, num_blocks) for tag, tail in tails.items()}
+    runs = (
+        [entry for entry in listed[block] if block in used.get(entry.slice_tag, ())]
+        for block in range(num_blocks)
+    )
+    return members, num_blocks, [(entries, 1) for entries in runs]
 
 
 def _sample(

@@ -21,6 +21,7 @@ def describe(name: str, index_kind: str, members: Members) -> dict[str, Any]:
                 "name": worker.name,
                 "endpoint": worker.endpoint,
                 "labels": worker.labels,
+                "adapters": worker.adapters,
                 "weights": worker.profile.namespace.weights,
                 "shards": list(worker.shards),
             }

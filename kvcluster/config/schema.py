@@ -98,6 +98,7 @@ class Timeouts(_Section):
     lease_s: Seconds = 30.0
     heartbeat_s: Seconds = 1.0
     start_s: Seconds = 120.0
+    invalidate_s: Seconds = 60.0
 
     @property
     def lapse_s(self) -> float:
@@ -119,6 +120,8 @@ class Config(_Section):
     dtype: str | None = None
     weights: str | None = None
     block_size: Annotated[Count, Field(le=65_536)] = DEFAULT_BLOCK_SIZE
+    tensor_parallel: Count = 1
+    stage_layers: tuple[Count, ...] | None = None
     redis_url: Annotated[str, AfterValidator(checked_index_url)] = Field(
         default_factory=lambda: os.environ.get(REDIS_URL_VARIABLE) or DEFAULT_REDIS_URL,
         validate_default=True,

@@ -19,6 +19,7 @@ from kvcluster.config.schema import (
     checked_name,
 )
 from kvcluster.config.urls import redact
+from kvcluster.deploy.control import Control
 from kvcluster.deploy.local import LocalCluster
 from kvcluster.deploy.resolving import resolve_geometry, resolve_model
 from kvcluster.errors import DeploymentError
@@ -62,7 +63,9 @@ def start_local(
         logger.warning(
             "kvcluster: no redis-server or valkey-server found, so the index is in memory"
         )
-    return Cluster(config.name, url, config.timeouts.index_s, model, processes.close), processes
+    control = Control(config.name, processes.started.control, config.timeouts, is_local=True)
+    cluster = Cluster(config.name, url, config.timeouts.index_s, control, model, processes.close)
+    return cluster, processes
 
 
 def deploy(config: ConfigSource) -> Cluster:
@@ -77,8 +80,8 @@ def deploy(config: ConfigSource) -> Cluster:
     from kvcluster.deploy import on_ray  # here, so that a scheduler never imports Ray
 
     with on_ray.joined_ray():
-        on_ray.start(config, geometry)
-    return Cluster(config.name, config.redis_url, config.timeouts.index_s, model)
+        control = Control(config.name, on_ray.start(config, geometry), config.timeouts)
+    return Cluster(config.name, config.redis_url, config.timeouts.index_s, control, model)
 
 
 def connect(name: str | None = None, *, redis_url: str | None = None) -> Cluster:
@@ -95,7 +98,8 @@ def connect(name: str | None = None, *, redis_url: str | None = None) -> Cluster
         shards = opened.index.registry().shards
     if not shards:
         raise DeploymentError(f"the index at {redact(url)} has no live deployment named {name!r}")
-    return Cluster(name, url, shards[0].read_timeouts().index_s)
+    timeouts = shards[0].read_timeouts()
+    return Cluster(name, url, timeouts.index_s, Control(name, shards[0].control, timeouts))
 
 
 def down(name: str = DEFAULT_NAME) -> bool:

@@ -23,6 +23,7 @@ class Started:
     ray_address: str
     dashboard_url: str | None
     redis_url: str
+    control: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -71,10 +71,14 @@ def _start(plan: Plan, alive: list[object]) -> Started:
     ray.init(address=cluster.address, logging_level=logging.ERROR, log_to_driver=False)
     if not plan.redis_server:
         alive.append(on_ray.host_memory_index(redis_url.removeprefix(MEMORY_SCHEME)))
-    if config:
-        on_ray.start(config, plan.geometry)
+    control = on_ray.start(config, plan.geometry) if config else ""
     dashboard_url = f"http://{cluster.webui_url}" if plan.dashboard else None
-    return Started(ray_address=cluster.address, dashboard_url=dashboard_url, redis_url=redis_url)
+    return Started(
+        ray_address=cluster.address,
+        dashboard_url=dashboard_url,
+        redis_url=redis_url,
+        control=control,
+    )
 
 
 def _gpu_ordinals(config: Config, node: int) -> list[int]:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import secrets
 import socket
 import time
 from collections.abc import Iterator, Mapping
@@ -18,11 +19,12 @@ from kvcluster.index.records import Geometry, require_protocol
 from kvcluster.index.redis_index import RedisIndex
 from kvcluster.index.redis_server import RedisServer
 from kvcluster.shard.placement import select_nodes
+from kvcluster.store.invalidation import Selector
 from kvcluster_actors.calls import call, find_actor, result
 from kvcluster_actors.index import IndexActor
-from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
+from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of, shard_actor_names
 from kvcluster_actors.nodes import live_nodes
-from kvcluster_actors.supervisor import Supervisor, shard_actor_names
+from kvcluster_actors.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +50,8 @@ def joined_ray() -> Iterator[None]:
         ray.shutdown()
 
 
-def start(config: Config, geometry: Geometry | None) -> None:
-    """Returns when every shard serves. A new deployment that fails is removed again."""
+def start(config: Config, geometry: Geometry | None) -> str:
+    """Returns the control socket once every shard serves. A new one that fails is removed."""
     try:
         supervisor, is_new = find_actor(SUPERVISOR_NAME, namespace_of(config.name)), False
     except UnavailableError:
@@ -62,6 +64,19 @@ def start(config: Config, geometry: Geometry | None) -> None:
         if is_new:
             stop(config.name)
         raise
+    return str(call(supervisor, time.monotonic() + _CALL_S, "control"))
+
+
+def invalidate(name: str, control: str, selector: Selector, timeout_s: float) -> int:
+    supervisor, deadline = (
+        find_actor(SUPERVISOR_NAME, namespace_of(name)),
+        time.monotonic() + timeout_s,
+    )
+    if call(supervisor, deadline, "control") != control:
+        raise DeploymentError(
+            f"this Ray cluster's {name!r} is not the one connected to; connect again"
+        )
+    return int(call(supervisor, deadline, "invalidate", selector))
 
 
 def deployed_config(name: str) -> Config:
@@ -133,7 +148,8 @@ def _create_supervisor(config: Config, geometry: Geometry | None) -> Any:
         max_concurrency=8,
         num_cpus=0,
     )
-    return actor.remote(config, geometry, has_gpus and config.pool.device != "cpu")
+    control = f"kvcluster/{config.name}/control.{secrets.token_hex(8)}"
+    return actor.remote(config, geometry, control, has_gpus and config.pool.device != "cpu")
 
 
 def _settings(supervisor: Any, timeout_s: float) -> tuple[Config, Geometry | None]:

@@ -2,6 +2,7 @@
 
 from kvcluster.config.schema import Config
 from kvcluster.index.records import Geometry
+from kvcluster.keys.parallel import Rank
 from kvcluster.model.spec import ModelSpec
 from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.layout import PageLayout
@@ -19,6 +20,8 @@ def resolve_geometry(config: Config, model: ModelSpec | None) -> Geometry | None
     """Raises `PoolError` if the pool has no room for a page of the model."""
     if model is None:
         return None
-    layout = PageLayout.of(model, config.block_size)
+    stages = config.stage_layers
+    rank = Rank(tp=config.tensor_parallel, pp=len(stages) if stages else 1, stage_layers=stages)
+    layout = PageLayout.of(model, config.block_size, rank)
     PoolGeometry.within(layout, config.pool.size)
     return Geometry(model, layout)

@@ -12,6 +12,7 @@ class WorkerRecord:
     name: str
     endpoint: str | None
     labels: dict[str, str]
+    adapters: dict[str, str]
     profile: Profile
     shards: tuple[str, ...]
     """By rank."""
@@ -43,6 +44,10 @@ class Directory:
         members = self._members
         return members if self._clock() < members.valid_until else self.refresh()
 
+    def last_known(self) -> Members:
+        """Without asking the index, so its shards may have gone."""
+        return self._members
+
     def refresh(self) -> Members:
         asked_at = self._clock()
         registry = self._index.registry()
@@ -72,6 +77,6 @@ def _workers(shards: list[ShardRecord]) -> dict[str, WorkerRecord]:
             if len(found) == rank.num_ranks:
                 by_rank = tuple(found[number] for number in sorted(found))
                 workers[rank.worker] = WorkerRecord(
-                    rank.worker, rank.endpoint, rank.labels, rank.profile, by_rank
+                    rank.worker, rank.endpoint, rank.labels, rank.adapters, rank.profile, by_rank
                 )
     return workers

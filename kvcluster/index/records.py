@@ -47,8 +47,8 @@ class Profile:
     """How to look a request up for one kind of engine."""
 
     namespace: Namespace
-    slice_tags: tuple[bytes, ...]
-    """Those of all its ranks: a hit needs every one."""
+    slices: tuple[tuple[bytes, int | None], ...]
+    """The tag and the tail (see the hit rule) of those of all its ranks. A hit needs every one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,10 @@ class RankRecord:
     num_ranks: int
     endpoint: str | None
     labels: dict[str, str]
+    adapters: dict[str, str]
     profile: Profile
+    slice_tags: tuple[bytes, ...]
+    """This rank's own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +84,8 @@ class ShardRecord:
     pid: int
     socket: str
     """Where processes on the shard's machine reach it, across its restarts."""
+    control: str = ""
+    """The same for the deployment's supervisor. No other deployment has this name."""
     tcp_address: tuple[str, int]
     block_size: int
     timeouts: dict[str, float]

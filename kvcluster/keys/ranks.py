@@ -4,11 +4,10 @@ storage key = slice tag (group number, then 11 bytes of the slice's digest) + bl
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvcluster.keys.encoding import Tag, numbers_field, text_field
-from kvcluster.model.groups import LayerGroup
 
 SLICE_TAG_BYTES = 12
 PLANAR_LAYOUT = "planar"
@@ -17,37 +16,36 @@ PLANAR_LAYOUT = "planar"
 
 @dataclass(frozen=True, kw_only=True)
 class Slice:
-    """The part of one layer group that a rank holds."""
+    """The part of one layer group that a rank holds. Equal slices hold the same bytes."""
 
     group: int
     layers: tuple[int, ...]
-    heads: tuple[int, int]
-    """The first head, and one past the last."""
+    heads: tuple[int, int] = (0, 1)
+    """(i, n): the i-th of n equal ranges of the group's heads."""
+    context: tuple[int, int, int] = (0, 1, 0)
+    """(i, n, t): of every n runs of t tokens, the i-th. With n = 1, t is 0."""
     layout: str = PLANAR_LAYOUT
-
-    @classmethod
-    def whole(cls, number: int, group: LayerGroup) -> "Slice":
-        return cls(group=number, layers=group.layers, heads=(0, group.kv_heads))
 
     def tag(self) -> bytes:
         fields = (
             text_field(Tag.LAYOUT, self.layout),
             numbers_field(Tag.LAYERS, *self.layers),
             numbers_field(Tag.HEADS, *self.heads),
+            numbers_field(Tag.CONTEXT_SHARE, *self.context),
         )
         digest = hashlib.sha256(b"".join(fields)).digest()
         return bytes([self.group]) + digest[: SLICE_TAG_BYTES - 1]
 
 
 class RankHasher:
-    """Derives the storage keys of one rank, which has a slice of each group."""
+    """Derives the storage keys of one slice."""
 
-    def __init__(self, slices: Sequence[Slice]) -> None:
-        self.tags = [each.tag() for each in slices]
+    def __init__(self, tag: bytes) -> None:
+        self.tag = tag
 
     def keys(self, block_hashes: Iterable[bytes]) -> list[bytes]:
-        """Block by block, and within a block slice by slice."""
-        return [tag + block_hash for block_hash in block_hashes for tag in self.tags]
+        tag = self.tag
+        return [tag + block_hash for block_hash in block_hashes]
 
 
 def group_of(key: bytes) -> int:

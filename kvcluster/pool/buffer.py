@@ -5,6 +5,7 @@ import torch
 from kvcluster.errors import PoolError
 from kvcluster.model.dtypes import ELEMENT_BYTES
 from kvcluster.pool.geometry import Band, PoolGeometry
+from kvcluster.pool.specs import MHASpec
 
 
 class PoolBuffer:
@@ -21,11 +22,12 @@ class PoolBuffer:
         """Each plane as `(pages, page_size, heads, width)`, in page order."""
         band = self.geometry.band(name)
         elements, views, start = self._elements(band), [], 0
-        page_elements = band.page_bytes // ELEMENT_BYTES[band.spec.dtype]
+        page_elements = band.page_bytes // ELEMENT_BYTES[band.spec.planes[0].dtype]
         for plane in band.spec.planes:
-            row = plane.heads * plane.width
-            shape = (band.pages.stop, band.page_size, plane.heads, plane.width)
-            views.append(elements[start:].as_strided(shape, (page_elements, row, plane.width, 1)))
+            heads, width = plane.shape
+            row = heads * width
+            shape = (band.pages.stop, band.page_size, heads, width)
+            views.append(elements[start:].as_strided(shape, (page_elements, row, width, 1)))
             start += band.page_size * row
         return views
 
@@ -33,7 +35,7 @@ class PoolBuffer:
         """A layer's K and V as `(rows, heads, head_dim)`; `row_of` finds a slot in them."""
         band = self.geometry.band(name)
         spec = band.spec
-        if spec.head_dim != spec.v_head_dim:
+        if not isinstance(spec, MHASpec) or spec.head_dim != spec.v_head_dim:
             raise PoolError(f"sub-pool {name!r} has unequal K and V widths; use its paged views")
         if not 0 <= layer < spec.layers:
             raise PoolError(f"sub-pool {name!r} has no layer {layer}")
@@ -52,5 +54,7 @@ class PoolBuffer:
         return page * len(band.spec.planes) * band.page_size + token
 
     def _elements(self, band: Band) -> torch.Tensor:
-        size = ELEMENT_BYTES[band.spec.dtype]
-        return self.raw[: len(self.raw) // size * size].view(getattr(torch, band.spec.dtype))
+        size = ELEMENT_BYTES[band.spec.planes[0].dtype]
+        return self.raw[: len(self.raw) // size * size].view(
+            getattr(torch, band.spec.planes[0].dtype)
+        )

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from kvcluster.config.sizes import format_size
 from kvcluster.errors import PoolError
 from kvcluster.pool.layout import PageLayout
-from kvcluster.pool.specs import MHASpec
+from kvcluster.pool.specs import Spec
 
 
 @dataclass(frozen=True)
 class Band:
     """One sub-pool's geometry."""
 
-    spec: MHASpec
+    spec: Spec
     page_size: int
     max_slots: int
     min_slot_index: int
@@ -42,10 +42,11 @@ class PoolGeometry:
     bands: tuple[Band, ...]
 
     @classmethod
-    def single_band(cls, spec: MHASpec, total_bytes: int, page_size: int) -> "PoolGeometry":
+    def single_band(cls, spec: Spec, total_bytes: int, page_size: int) -> "PoolGeometry":
         """For a model with one layer group. Raises `PoolError` if no page fits."""
         if page_size < 1:
             raise PoolError(f"page_size must be at least 1, not {page_size}")
+        page_size = spec.page_size(page_size)
         floor = page_size * spec.entry_bytes
         band = Band(
             spec, page_size, total_bytes // spec.entry_bytes, _ceil_div(floor, spec.entry_bytes)
@@ -57,8 +58,11 @@ class PoolGeometry:
     @classmethod
     def within(cls, layout: PageLayout, buffer_bytes: int) -> "PoolGeometry":
         """The geometry that, with its padding, fills a buffer of this size."""
+        if len(layout.specs) > 1:
+            names = ", ".join(spec.name for spec in layout.specs)
+            raise PoolError(f"a pool holds one layer group, and this model has several: {names}")
         (spec,) = layout.specs
-        page_bytes = layout.block_size * spec.entry_bytes
+        page_bytes = layout.page_bytes(0)
         needed = 3 * page_bytes  # the sink, one page and the padding
         if buffer_bytes < needed:
             raise _no_room(buffer_bytes, spec.name, needed)

@@ -1,48 +1,92 @@
 """The pages that one rank of a model stores. A deployment holds one such layout."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 from kvcluster.errors import MismatchError
+from kvcluster.keys.parallel import Rank
 from kvcluster.model.dtypes import ELEMENT_BYTES
+from kvcluster.model.groups import LayerGroup
 from kvcluster.model.spec import ModelSpec
-from kvcluster.pool.specs import MHASpec
+from kvcluster.pool.specs import MambaSpec, MHASpec, MLASpec, Spec, StateShape
 
 
 @dataclass(frozen=True)
 class PageLayout:
     block_size: int
-    specs: tuple[MHASpec, ...]
-    """One for each of the model's layer groups, in their order."""
+    dtype: str
+    groups: tuple[LayerGroup, ...]
+    """One rank's share of each of the model's groups, with as many layers as any stage has."""
 
     @classmethod
-    def of(cls, model: ModelSpec, block_size: int) -> "PageLayout":
-        specs = (
-            MHASpec(
-                name=group.kind,
-                layers=len(group.layers),
-                heads=group.kv_heads,
-                head_dim=group.head_dim,
-                v_head_dim=group.v_head_dim,
-                dtype=model.dtype,
-            )
-            for group in model.groups
+    def of(cls, model: ModelSpec, block_size: int, rank: Rank = Rank()) -> "PageLayout":  # noqa: B008
+        stages = {each.stage(model.num_layers) for each in rank.all_ranks()}
+        groups = []
+        for group in model.groups:
+            most = max(sum(layer in stage for layer in group.layers) for stage in stages)
+            groups.append(replace(group.for_rank(rank.tp), layers=tuple(range(most))))
+        return cls(block_size, model.dtype, tuple(groups))
+
+    @cached_property
+    def specs(self) -> tuple[Spec, ...]:
+        """A sub-pool for each group, in their order."""
+        kinds = [group.kind for group in self.groups]
+        names = [kind if kinds.count(kind) == 1 else f"{kind}-{n}" for n, kind in enumerate(kinds)]
+        return tuple(
+            self._spec(name, group) for name, group in zip(names, self.groups, strict=True)
         )
-        return cls(block_size, tuple(specs))
+
+    def page_bytes(self, group: int) -> int:
+        spec = self.specs[group]
+        return spec.page_size(self.block_size) * spec.entry_bytes
 
     def require_same(self, engine: "PageLayout") -> None:
         """Raises `MismatchError`, naming the field, unless the engine's pages fit this layout."""
         _require("block_size", self.block_size, engine.block_size)
         _require("groups", [s.name for s in self.specs], [s.name for s in engine.specs])
         for ours, theirs in zip(self.specs, engine.specs, strict=True):
-            for field, value in asdict(ours).items():
-                other = getattr(theirs, field)
-                # Types of one width share a pool: the namespace keeps their pages apart.
-                if field != "dtype" or ELEMENT_BYTES[value] != ELEMENT_BYTES[other]:
-                    _require(field, value, other)
+            for field in fields(ours):
+                _require(field.name, getattr(ours, field.name), getattr(theirs, field.name))
+
+    def _spec(self, name: str, group: LayerGroup) -> Spec:
+        layers = len(group.layers)
+        if group.kind == "state":
+            conv, temporal = (
+                tuple(
+                    StateShape(each.shape, each.dtype) for each in group.states if each.role == role
+                )
+                for role in ("conv", "temporal")
+            )
+            return MambaSpec(name=name, layers=layers, conv=conv, temporal=temporal)
+        if group.kind == "mla":
+            return MLASpec(
+                name=name,
+                layers=layers,
+                kv_lora_rank=group.head_dim,
+                qk_rope_head_dim=group.v_head_dim,
+                dtype=self.dtype,
+            )
+        return MHASpec(
+            name=name,
+            layers=layers,
+            heads=group.kv_heads,
+            head_dim=group.head_dim,
+            v_head_dim=group.v_head_dim,
+            dtype=self.dtype,
+        )
 
 
 def _require(field: str, ours: object, theirs: object) -> None:
-    if ours != theirs:
+    if _in_bytes(ours) != _in_bytes(theirs):
         raise MismatchError(
             f"page geometry: {field} is {ours} in the deployment but {theirs} in the engine"
         )
+
+
+def _in_bytes(value: object) -> object:
+    """Types of one width may share a pool, since the namespace keeps their pages apart."""
+    if isinstance(value, tuple):
+        return tuple(map(_in_bytes, value))
+    if isinstance(value, StateShape):
+        return value.shape, ELEMENT_BYTES[value.dtype]
+    return ELEMENT_BYTES.get(value, value) if isinstance(value, str) else value

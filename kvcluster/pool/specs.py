@@ -1,6 +1,8 @@
-"""The shape of a sub-pool's entries. An entry is one token across all layers."""
+"""The shape of a sub-pool's entries. An entry is one token, or one state, across all layers."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from kvcluster.errors import PoolError
 from kvcluster.model.dtypes import ELEMENT_BYTES
@@ -8,41 +10,107 @@ from kvcluster.model.dtypes import ELEMENT_BYTES
 
 @dataclass(frozen=True, kw_only=True)
 class Plane:
-    """One tensor's share of a page: `page_size` rows of `heads` by `width` elements."""
+    """One tensor's share of a page, which is a contiguous run of it."""
 
-    heads: int
-    width: int
+    layer: int
+    name: str
+    shape: tuple[int, ...]
+    """Of one entry: (heads, width) for attention."""
     dtype: str
 
     @property
-    def row_bytes(self) -> int:
-        return self.heads * self.width * ELEMENT_BYTES[self.dtype]
+    def entry_bytes(self) -> int:
+        return math.prod(self.shape) * ELEMENT_BYTES[self.dtype]
 
 
 @dataclass(frozen=True, kw_only=True)
-class MHASpec:
+class _Spec:
     name: str
     layers: int
+
+    def __post_init__(self) -> None:
+        if self.layers < 1:
+            raise PoolError(f"sub-pool {self.name!r}: layers must be at least 1")
+        for plane in self.planes:
+            if plane.dtype not in ELEMENT_BYTES:
+                raise PoolError(f"sub-pool {self.name!r}: unknown dtype {plane.dtype!r}")
+            if min(plane.shape, default=0) < 1:
+                raise PoolError(
+                    f"sub-pool {self.name!r}: {plane.name} has the empty shape {plane.shape}"
+                )
+
+    @cached_property
+    def planes(self) -> tuple[Plane, ...]:
+        """In page order."""
+        return tuple(self._planes())
+
+    @cached_property
+    def entry_bytes(self) -> int:
+        return sum(plane.entry_bytes for plane in self.planes)
+
+    def page_size(self, block_size: int) -> int:
+        """How many entries a page holds."""
+        return block_size
+
+    def _planes(self) -> list[Plane]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class MHASpec(_Spec):
+    """Full or sliding-window attention. A page is layer 0's K, its V, layer 1's K, and so on."""
+
     heads: int
     head_dim: int
     v_head_dim: int
     dtype: str
 
-    def __post_init__(self) -> None:
-        for field in ("layers", "heads", "head_dim", "v_head_dim"):
-            if getattr(self, field) < 1:
-                raise PoolError(f"sub-pool {self.name!r}: {field} must be at least 1")
-        if self.dtype not in ELEMENT_BYTES:
-            raise PoolError(f"sub-pool {self.name!r}: unknown dtype {self.dtype!r}")
+    def _planes(self) -> list[Plane]:
+        return [
+            Plane(layer=layer, name=name, shape=(self.heads, width), dtype=self.dtype)
+            for layer in range(self.layers)
+            for name, width in (("K", self.head_dim), ("V", self.v_head_dim))
+        ]
 
-    @property
-    def planes(self) -> tuple[Plane, ...]:
-        """In page order: layer 0's K, its V, layer 1's K, and so on."""
-        keys = Plane(heads=self.heads, width=self.head_dim, dtype=self.dtype)
-        values = Plane(heads=self.heads, width=self.v_head_dim, dtype=self.dtype)
-        return (keys, values) * self.layers
 
-    @property
-    def entry_bytes(self) -> int:
-        width = self.head_dim + self.v_head_dim
-        return self.layers * self.heads * width * ELEMENT_BYTES[self.dtype]
+@dataclass(frozen=True, kw_only=True)
+class MLASpec(_Spec):
+    """A layer's row is its latent, then its RoPE part."""
+
+    kv_lora_rank: int
+    qk_rope_head_dim: int
+    dtype: str
+
+    def _planes(self) -> list[Plane]:
+        shape = (1, self.kv_lora_rank + self.qk_rope_head_dim)
+        return [
+            Plane(layer=n, name="latent", shape=shape, dtype=self.dtype) for n in range(self.layers)
+        ]
+
+
+@dataclass(frozen=True)
+class StateShape:
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class MambaSpec(_Spec):
+    """Recurrent state. A page is one state: each conv tensor for all layers, then the temporal."""
+
+    conv: tuple[StateShape, ...]
+    temporal: tuple[StateShape, ...]
+
+    def page_size(self, block_size: int) -> int:
+        return 1
+
+    def _planes(self) -> list[Plane]:
+        return [
+            Plane(layer=layer, name=f"{role} state", shape=state.shape, dtype=state.dtype)
+            for role, states in (("conv", self.conv), ("temporal", self.temporal))
+            for state in states
+            for layer in range(self.layers)
+        ]
+
+
+Spec = MHASpec | MLASpec | MambaSpec

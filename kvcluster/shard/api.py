@@ -1,10 +1,10 @@
 """What engines and other shards may ask of a shard."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvcluster.index.records import Geometry, RankRecord
-from kvcluster.keys.ranks import Slice
+from kvcluster.store.invalidation import Selector
 from kvcluster.store.records import Origin
 from kvcluster.transfer.nccl_links import LinkPeer
 
@@ -13,7 +13,8 @@ from kvcluster.transfer.nccl_links import LinkPeer
 class Attachment:
     rank: RankRecord
     geometry: Geometry
-    slices: tuple[Slice, ...]
+    replicas: tuple[tuple[int, int], ...]
+    """For each of the rank's slices, as in `Part.replica`."""
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,18 @@ class Chain:
 
     block_hashes: list[bytes]
     origin: Origin
+    began_at: float
+    """When the load or save began, on the monotonic clock that the machine's processes share."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Held:
-    offsets: list[int]
-    """Of the pages of the hit: block by block, and within a block slice by slice."""
-    pulled_bytes: dict[str, int]
+    num_blocks: int = 0
+    offsets: list[list[int]] = field(default_factory=list)
+    """For each of the rank's slices, those of the pages that it needs."""
+    shared_blocks: int = 0
+    """How far earlier prompts went along with this one, even if no state was kept there."""
+    pulled_bytes: dict[str, int] = field(default_factory=dict)
     """By transport."""
     failure: str | None = None
     """Why the hit may be shorter than the cluster's contents allow."""
@@ -37,9 +43,9 @@ class Held:
 @dataclass(frozen=True)
 class Reserved:
     offsets: dict[int, int]
-    """By position in the chain's pages, for those to write."""
+    """By position in the pages asked for, for those to write."""
     num_pages: int
-    """How many of the chain's first pages the shard will then hold."""
+    """How many of the first pages asked for the shard will then hold."""
 
 
 class EngineApi(Protocol):
@@ -60,7 +66,10 @@ class EngineApi(Protocol):
     def hold(self, session: bytes, lease: int, chain: Chain) -> Held:
         """Leases the longest hit, pulling what other shards have of it."""
 
-    def reserve(self, session: bytes, lease: int, chain: Chain) -> Reserved: ...
+    def reserve(
+        self, session: bytes, lease: int, chain: Chain, pages: list[tuple[int, int]]
+    ) -> Reserved:
+        """`pages` are (block, number among the rank's slices), ascending."""
 
     def commit(self, session: bytes, lease: int) -> bool: ...
 
@@ -72,8 +81,8 @@ class EngineApi(Protocol):
 class Offer:
     ticket: bytes
     """Good for one transfer. Empty if nothing is offered."""
-    offsets: list[int]
-    """Of the first wanted pages, up to one that the owner lacks."""
+    offsets: list[int | None]
+    """For each wanted page. The ticket is for those that the owner has, in order."""
 
 
 class PeerApi(LinkPeer, Protocol):
@@ -82,5 +91,15 @@ class PeerApi(LinkPeer, Protocol):
     def offer(self, incarnation: bytes, keys: list[bytes], wanted: list[int]) -> Offer:
         """Leases pages for a pull. `wanted` are positions in `keys`, the whole chain so far."""
 
+    def confirm(self, incarnation: bytes, keys: list[bytes]) -> list[bool]:
+        """Whether it has each page now. It leases none."""
+
     def settle(self, ticket: bytes) -> bool:
         """Ends an offer's lease. True if it held until now."""
+
+
+class ControlApi(Protocol):
+    """Served by the supervisor: through Ray, and on a local socket."""
+
+    def invalidate(self, selector: Selector) -> int:
+        """Returns, with the number of pages dropped, once no shard can serve a matching page."""

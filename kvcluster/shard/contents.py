@@ -9,6 +9,9 @@ from kvcluster.index.records import Geometry
 from kvcluster.keys.ranks import group_of
 from kvcluster.pool.allocator import Allocator
 from kvcluster.pool.geometry import PoolGeometry
+from kvcluster.shard.api import Chain
+from kvcluster.store.invalidation import Fences, Selector
+from kvcluster.store.records import LeaseId
 from kvcluster.store.store import Store
 from kvcluster.transfer.extents import Extent
 
@@ -19,9 +22,10 @@ class Contents:
     def __init__(self, pool_bytes: int) -> None:
         self.pool_bytes = pool_bytes
         self.geometry: Geometry | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._store: Store | None = None
         self._page_bytes: list[int] = []
+        self._fences = Fences(time.monotonic)
 
     def adopt(self, geometry: Geometry) -> None:
         """Lays the pool out, the first time that it is called."""
@@ -31,6 +35,21 @@ class Contents:
                 self._page_bytes = [band.page_bytes for band in pool.bands]
                 self._store = Store(Allocator(pool), time.monotonic)
                 self.geometry = geometry
+
+    def reserve(
+        self, lease_id: LeaseId, keys: list[bytes], chain: Chain, *, even_if_present: bool = False
+    ) -> dict[int, int] | None:
+        """`Store.reserve`, or None if an invalidation has voided the chain's load or save."""
+        with self as store:
+            if not self._fences.admit(chain.origin, chain.began_at):
+                return None
+            return store.reserve(lease_id, keys, chain.origin, even_if_present=even_if_present)
+
+    def invalidate(self, selector: Selector, token: bytes, hold_s: float) -> int:
+        """Drops matching pages, and takes no more for `hold_s` or until `token` comes again."""
+        with self._lock:
+            self._fences.set(selector, token, hold_s)
+            return 0 if self._store is None else self._store.invalidate(selector)
 
     def extents(self, keys: Iterable[bytes], offsets: Iterable[int]) -> list[Extent]:
         sizes = self._page_bytes

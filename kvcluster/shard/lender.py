@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from kvcluster.errors import DeviceStuckError, TransferError, UnavailableError
 from kvcluster.shard.api import Offer
 from kvcluster.shard.contents import Contents
-from kvcluster.store.hits import leading
 from kvcluster.store.records import LeaseId
 from kvcluster.transfer.extents import Extent
 from kvcluster.transfer.nccl_links import NcclLinks
@@ -34,19 +33,27 @@ class Lender:
         self._unredeemed: dict[bytes, _Loan] = {}
 
     def offer(self, incarnation: bytes, keys: list[bytes], wanted: list[int]) -> Offer:
-        if incarnation != self._incarnation:
-            raise UnavailableError("the owner has restarted")
+        self._require(incarnation)
         ticket = secrets.token_bytes(TICKET_BYTES)
         with self._contents as store:
             # The whole chain is leased, so that its tail does not become fresher than its head.
             found = store.pin(LeaseId(ticket, 0), keys, self._lease_s)
-        offsets = leading(found[position] for position in wanted)
-        if not offsets:
+        offsets = [found[position] for position in wanted]
+        lent = {
+            keys[p]: offset for p, offset in zip(wanted, offsets, strict=True) if offset is not None
+        }
+        if not lent:
             self.settle(ticket)
-            return Offer(b"", [])
-        lent = [keys[position] for position in wanted[: len(offsets)]]
-        self._unredeemed[ticket] = _Loan(lent, offsets, time.monotonic() + self._lease_s)
+            return Offer(b"", offsets)
+        self._unredeemed[ticket] = _Loan(
+            list(lent), list(lent.values()), time.monotonic() + self._lease_s
+        )
         return Offer(ticket, offsets)
+
+    def confirm(self, incarnation: bytes, keys: list[bytes]) -> list[bool]:
+        self._require(incarnation)
+        with self._contents as store:
+            return store.has(keys)
 
     def redeem(self, ticket: bytes, num_pages: int) -> tuple[list[bytes], list[Extent]] | None:
         loan = self._unredeemed.pop(ticket, None)
@@ -93,3 +100,7 @@ class Lender:
         if not held:
             raise TransferError("the owner's lease ran out during the pull", "lease")
         return sums
+
+    def _require(self, incarnation: bytes) -> None:
+        if incarnation != self._incarnation:
+            raise UnavailableError("the owner has restarted")

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from kvcluster.errors import UnavailableError
 from kvcluster.index.records import Geometry, Profile, RankRecord
-from kvcluster.keys.ranks import RankHasher
 from kvcluster.shard.api import Attachment, Chain, Held, Reserved
 from kvcluster.shard.contents import Contents
+from kvcluster.shard.loader import Loader
 from kvcluster.shard.publisher import Publisher
-from kvcluster.shard.puller import Puller
+from kvcluster.shard.reader import Reader
 from kvcluster.store.records import LeaseId
 
 _EXIT_GRACE_S = 1.0  # a dying process's socket may close before its last kernel ends
@@ -19,8 +19,7 @@ _EXIT_GRACE_S = 1.0  # a dying process's socket may close before its last kernel
 
 @dataclass
 class _Session:
-    rank: RankRecord
-    hasher: RankHasher
+    reader: Reader
     heard_at: float
 
 
@@ -37,26 +36,26 @@ class Roster:
     def add(self, session: bytes, attachment: Attachment) -> None:
         profile = attachment.rank.profile
         with self._lock:
-            self._sessions[session] = _Session(
-                attachment.rank, RankHasher(attachment.slices), time.monotonic()
-            )
+            self._sessions[session] = _Session(Reader(attachment), time.monotonic())
             self._profiles[profile] = profile.namespace.digest()
 
     def remove(self, session: bytes) -> bool:
         with self._lock:
             return self._sessions.pop(session, None) is not None
 
-    def hear(self, session: bytes) -> RankHasher:
+    def hear(self, session: bytes) -> Reader:
         found = self._sessions.get(session)
         if found is None:
             raise UnavailableError("the shard has restarted, or this rank is not attached")
         found.heard_at = time.monotonic()
-        return found.hasher
+        return found.reader
 
     def live_ranks(self) -> tuple[RankRecord, ...]:
         since = time.monotonic() - self._lapse_s
         with self._lock:
-            return tuple(each.rank for each in self._sessions.values() if each.heard_at > since)
+            return tuple(
+                each.reader.rank for each in self._sessions.values() if each.heard_at > since
+            )
 
     def stored_profiles(self) -> tuple[Profile, ...]:
         if self._contents.geometry is None:
@@ -65,7 +64,7 @@ class Roster:
             stored = tuple(
                 p for p, digest in self._profiles.items() if digest in store.pages_by_namespace
             )
-            kept = {*stored, *(each.rank.profile for each in self._sessions.values())}
+            kept = {*stored, *(each.reader.rank.profile for each in self._sessions.values())}
             self._profiles = {p: digest for p, digest in self._profiles.items() if p in kept}
         return stored
 
@@ -78,14 +77,14 @@ class EngineService:
         incarnation: bytes,
         contents: Contents,
         roster: Roster,
-        puller: Puller,
+        loader: Loader,
         publisher: Publisher,
         agree: Callable[[Geometry], Geometry],
     ) -> None:
         self._incarnation = incarnation
         self._contents = contents
         self._roster = roster
-        self._puller = puller
+        self._loader = loader
         self._publisher = publisher
         self._agree = agree
 
@@ -117,21 +116,20 @@ class EngineService:
             store.keep_only(session, set(held), next_lease)
 
     def hold(self, session: bytes, lease: int, chain: Chain) -> Held:
-        keys = self._roster.hear(session).keys(chain.block_hashes)
-        lease_id = LeaseId(session, lease)
-        held = self._puller.hold(lease_id, keys, chain.origin)
-        if not held.offsets:
-            self.release(session, lease)  # pages after a gap
+        held = self._loader.hold(LeaseId(session, lease), self._roster.hear(session), chain)
         if held.pulled_bytes:
             self._publisher.sync(wait=False)
         return held
 
-    def reserve(self, session: bytes, lease: int, chain: Chain) -> Reserved:
-        keys = self._roster.hear(session).keys(chain.block_hashes)
+    def reserve(
+        self, session: bytes, lease: int, chain: Chain, pages: list[tuple[int, int]]
+    ) -> Reserved:
+        rows = self._roster.hear(session).own_keys(chain.block_hashes)
+        keys = [rows[row][block] for block, row in pages]
         with self._contents as store:
             # Again under the lock: a reservation made after its owner's exit would never end.
             self._roster.hear(session)
-            offsets = store.reserve(LeaseId(session, lease), keys, chain.origin)
+            offsets = self._contents.reserve(LeaseId(session, lease), keys, chain) or {}
             lacking = (n for n, key in enumerate(keys) if n not in offsets and key not in store)
             return Reserved(offsets, next(lacking, len(keys)))
 

@@ -18,10 +18,12 @@ from kvcluster.rpc.calls import serve
 from kvcluster.shard.api import EngineApi
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.lender import Lender
+from kvcluster.shard.loader import Loader
 from kvcluster.shard.publisher import Publisher
 from kvcluster.shard.puller import PeerFinder, Puller
 from kvcluster.shard.sessions import EngineService, Roster
 from kvcluster.shard.transports import Transports
+from kvcluster.store.invalidation import Selector
 from kvcluster.transfer.device_memory import DeviceMemory
 from kvcluster.transfer.host_memory import HostMemory
 from kvcluster.transfer.mapping import PoolMemory, export_pool
@@ -38,6 +40,7 @@ class Shard:
         config: Config,
         placement: Placement,
         host: str,
+        control: str,
         find_peer: PeerFinder,
         agree: Callable[[Geometry], Geometry],
     ) -> None:
@@ -47,6 +50,7 @@ class Shard:
         """
         self._config = config
         self._placement = placement
+        self._control = control
         self._incarnation = incarnation = os.urandom(INCARNATION_BYTES)
         self._started_at = time.time()
         self._socket = f"kvcluster/{config.name}/{placement.actor_name}"
@@ -68,18 +72,11 @@ class Shard:
             stack.callback(opened.close)
             self._directory = Directory(opened.index, time.monotonic)
             self._transports = Transports(placement, memory, self._links, timeouts.call_s)
-            puller = Puller(
-                incarnation,
-                contents,
-                self._directory,
-                find_peer,
-                self._transports,
-                timeouts,
-                counters,
-            )
+            puller = Puller(incarnation, contents, find_peer, self._transports, timeouts, counters)
+            loader = Loader(incarnation, contents, self._directory, puller, timeouts)
             self.publisher = Publisher(opened.index, contents, self.describe, timeouts, counters)
             engines = EngineService(
-                incarnation, contents, self._roster, puller, self.publisher, agree
+                incarnation, contents, self._roster, loader, self.publisher, agree
             )
             stack.callback(serve(self._socket, EngineApi, engines).close)
             stack.callback(
@@ -96,6 +93,12 @@ class Shard:
             self.contents.adopt(geometry)
             self.publisher.sync(wait=True, record_changed=True)
 
+    def invalidate(self, selector: Selector, token: bytes, hold_s: float) -> int:
+        num_pages = self.contents.invalidate(selector, token, hold_s)
+        self._counters.add("invalidated_pages", num_pages)
+        self.publisher.sync(wait=True)
+        return num_pages
+
     def describe(self) -> ShardRecord:
         return ShardRecord(
             placement=self._placement,
@@ -103,6 +106,7 @@ class Shard:
             started_at=self._started_at,
             pid=os.getpid(),
             socket=self._socket,
+            control=self._control,
             tcp_address=self._tcp.address,
             block_size=self._config.block_size,
             timeouts=self._config.timeouts.model_dump(),
@@ -161,4 +165,4 @@ class Shard:
             with self.contents as store:
                 self._counters.add("expired_leases", store.expire())
         with contextlib.suppress(KVClusterError):  # the publisher reports the index's failures
-            self._transports.prune(self._directory.members().shards)
+            self._transports.prune(self._directory.probe([])[0].shards)

@@ -11,6 +11,9 @@ class Origin:
     """What a page was computed under. The pages of one save share one."""
 
     namespace: bytes
+    weights: str = ""
+    lora: bytes | None = None
+    salt: bytes | None = None
 
 
 @dataclass(slots=True)
@@ -20,6 +23,8 @@ class Page:
     origin: Origin
     pins: int = 0
     committed: bool = False
+    transient: bool = False
+    """Another rank stores it. It is here only while leased, and the index never hears of it."""
 
 
 class LeaseId(NamedTuple):
@@ -35,3 +40,5 @@ class Lease:
     """In chain order. The committed ones are pinned; the others are reserved for the owner."""
     expires_at: float
     """Infinite for a writer that has not exited, since it may write at any time."""
+    is_void: bool = False
+    """It was invalidated. Its slots stay its own until it ends, but nothing comes of it."""

@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
+from functools import cache
 
 from kvcluster.errors import PoolError
 from kvcluster.keys.ranks import group_of
 from kvcluster.pool.allocator import Allocator, Handle
 from kvcluster.store.eviction import EvictionPolicy, LeastRecentlyUsed
+from kvcluster.store.invalidation import Selector
 from kvcluster.store.records import Lease, LeaseId, Origin, Page
 
 
@@ -81,41 +83,66 @@ class Store:
                 offsets[position] = self.allocator.offset(handle)
         self._leases[lease_id] = Lease([page for page in chain if page is not None], math.inf)
         if not offsets:
-            self.release(lease_id)
+            self.commit(lease_id)  # all that it found is now wanted here, also if it was transient
         return offsets
 
     def commit(self, lease_id: LeaseId) -> bool:
-        """Makes a reservation's pages, now fully written, readable. False if it is gone."""
-        lease = self._leases.get(lease_id)
-        if lease is None:
-            return False
-        for position, page in enumerate(lease.pages):
-            if page.committed:
-                continue
-            if (twin := self._pages.get(page.key)) is not None:  # another writer was faster
-                self.allocator.free(page.handle)
-                self._hold([twin])
-                lease.pages[position] = twin
-            else:
-                page.committed, page.pins = True, 1
-                self._pages[page.key] = page
-                self.pages_by_namespace[page.origin.namespace] += 1
-                self._note_change(page.key, present=True)
+        """Makes a reservation's pages, now fully written, readable. False if it is gone or void."""
+        self.fill(lease_id)
         return self.release(lease_id)
 
+    def fill(self, lease_id: LeaseId, transient: Container[bytes] = ()) -> None:
+        """`commit`, but the pages stay leased. Those with a `transient` key go when unleased."""
+        lease = self._leases.get(lease_id)
+        if lease is None or lease.is_void:
+            return
+        for position, page in enumerate(lease.pages):
+            if not page.committed and (twin := self._pages.get(page.key)) is not None:
+                self.allocator.free(page.handle)  # another writer was faster
+                self._hold([twin])
+                lease.pages[position] = page = twin
+            elif not page.committed:
+                page.committed, page.transient, page.pins = True, True, 1
+                self._pages[page.key] = page
+                self.pages_by_namespace[page.origin.namespace] += 1
+            if page.transient and page.key not in transient:
+                page.transient = False
+                self._note_change(page.key, present=True)
+
     def release(self, lease_id: LeaseId) -> bool:
-        """Ends a lease and frees what it left uncommitted. True if it was held until now."""
+        """Ends a lease and frees what it left uncommitted. True if it was good until now."""
         lease = self._leases.pop(lease_id, None)
         if lease is None:
             return False
         for page in reversed(lease.pages):
-            if not page.committed:
-                self.allocator.free(page.handle)
+            if page.committed:
+                page.pins -= 1
+            if page.pins:
                 continue
-            page.pins -= 1
-            if not page.pins:
+            if self._pages.get(page.key) is not page:  # never committed, or invalidated
+                self.allocator.free(page.handle)
+            elif page.transient:
+                self._unlink(page)
+                self.allocator.free(page.handle)
+            else:
                 self._policy.add(page.key)
-        return True
+        return not lease.is_void
+
+    def invalidate(self, selector: Selector) -> int:
+        """Drops matching pages and voids the leases on any. Says how many pages went."""
+        matches = cache(selector.matches)
+        for lease in self._leases.values():
+            lease.is_void |= any(matches(page.origin) for page in lease.pages)
+        doomed = [page for page in self._pages.values() if matches(page.origin)]
+        for page in doomed:
+            if page.pins:
+                self._unlink(page)  # its last release frees the slot
+            else:
+                self._drop(page)
+        return len(doomed)
+
+    def has(self, keys: Sequence[bytes]) -> list[bool]:
+        return list(map(self._pages.__contains__, keys))
 
     def keep_only(self, owner: bytes, held: Collection[int], next_number: int) -> None:
         """Releases the owner's leases that it has numbered and no longer holds."""
@@ -144,19 +171,22 @@ class Store:
     def drain_changes(self, everything: bool = False) -> dict[bytes, bool]:
         """Keys that came (True) or went (False) since the last call, or all that are present."""
         changes, self._changes = self._changes, {}
-        return dict.fromkeys(self._pages, True) if everything else changes
+        if everything:
+            return {key: True for key, page in self._pages.items() if not page.transient}
+        return changes
 
     def check_invariants(self) -> None:
         self.allocator.check_invariants()
         leased = [page for lease in self._leases.values() for page in lease.pages]
-        pins = Counter(page.key for page in leased if page.committed)
+        pins = Counter(page.handle for page in leased if page.committed)
         stored = self._pages.values()
-        owned = [*stored, *(page for page in leased if not page.committed)]
+        owned = {page.handle: page for page in (*stored, *leased)}.values()
         bands = self.allocator.geometry.bands
         rules = {
-            "pins match leases": all(page.pins == pins[page.key] for page in stored),
-            "leased pages are stored": pins.keys() <= self._pages.keys(),
-            "unleased pages are evictable": set(self._policy) == self._pages.keys() - pins.keys(),
+            "pins match leases": all(page.pins == pins[page.handle] for page in owned),
+            "transient pages are leased": all(page.pins for page in stored if page.transient),
+            "unleased pages are evictable": set(self._policy)
+            == {page.key for page in stored if not page.pins},
             "no page shares a slot": len({self.allocator.offset(p.handle) for p in owned})
             == len(owned),
             "no slot has leaked": self.allocator.used_bytes
@@ -184,13 +214,17 @@ class Store:
 
     def _drop(self, page: Page) -> None:
         self._policy.remove(page.key)
-        del self._pages[page.key]
+        self._unlink(page)
         self.allocator.free(page.handle)
+
+    def _unlink(self, page: Page) -> None:
+        del self._pages[page.key]
         namespace = page.origin.namespace
         self.pages_by_namespace[namespace] -= 1
         if not self.pages_by_namespace[namespace]:
             del self.pages_by_namespace[namespace]
-        self._note_change(page.key, present=False)
+        if not page.transient:
+            self._note_change(page.key, present=False)
 
     def _note_change(self, key: bytes, present: bool) -> None:
         # Coming and going cancel out, which bounds the backlog while nobody drains it.

@@ -7,6 +7,7 @@ import torch
 
 from kvcluster.transfer import host_copy, kernels
 from kvcluster.transfer.device_memory import DeviceMemory, import_cupy
+from kvcluster.transfer.extents import PageShape
 from kvcluster.transfer.gpus import visible_gpus
 from kvcluster.transfer.mapping import PoolMemory
 
@@ -20,26 +21,28 @@ def copy_pages(
     blocks: Sequence[int],
     *,
     to_pool: bool,
+    page: PageShape | None = None,
 ) -> None:
-    """Block `blocks[i]` of the planes is the page at `offsets[i]`.
+    """Block `blocks[i]` of the planes is the page at `offsets[i]`, which by default they fill.
 
     On a GPU it runs after the work on torch's current stream. It returns, or raises, only
     when the device has finished.
     """
     if not offsets:
         return
+    page = page or PageShape.packed(plane[0].nbytes for plane in planes)
     device = (
         torch.device("cuda", memory.device.id)
         if isinstance(memory, DeviceMemory)
         else torch.device("cpu")
     )
     if any(plane.device != device or plane.stride(-1) != 1 for plane in planes):
-        _copy_staged(memory, device, planes, offsets, blocks, to_pool)
+        _copy_staged(memory, device, planes, offsets, blocks, to_pool, page)
     elif isinstance(memory, DeviceMemory):
-        _launch(memory, device, planes, offsets, blocks, to_pool)
+        _launch(memory, device, planes, offsets, blocks, to_pool, page)
     else:
         arrays = [plane.view(torch.uint8).numpy() for plane in planes]
-        host_copy.copy_pages(memory.array, arrays, offsets, blocks, to_pool)
+        host_copy.copy_pages(memory.array, arrays, offsets, blocks, to_pool, page)
 
 
 def current_gpu() -> str | None:
@@ -65,8 +68,11 @@ def _launch(
     offsets: Sequence[int],
     blocks: Sequence[int],
     to_pool: bool,
+    page: PageShape,
 ) -> None:
-    launch = kernels.copy_launch([strided_bytes(plane) for plane in planes], offsets, blocks)
+    launch = kernels.copy_launch(
+        [strided_bytes(plane) for plane in planes], offsets, blocks, page.starts
+    )
     stream = torch.cuda.current_stream(device)
     table = torch.from_numpy(launch.table).to(device)
     addresses = (memory.pointer, table.data_ptr(), table.data_ptr() + launch.pages_at)
@@ -98,6 +104,7 @@ def _copy_staged(
     offsets: Sequence[int],
     blocks: Sequence[int],
     to_pool: bool,
+    page: PageShape,
 ) -> None:
     """For tensors on another device than the pool, or with a strided last axis."""
     # As integers, since torch cannot index every fp8 type.
@@ -110,7 +117,7 @@ def _copy_staged(
         if to_pool:
             for stage, plane in zip(staged, planes, strict=True):
                 stage.copy_(plane[ids])
-        copy_pages(memory, staged, some, range(len(ids)), to_pool=to_pool)
+        copy_pages(memory, staged, some, range(len(ids)), to_pool=to_pool, page=page)
         if not to_pool:
             for stage, plane in zip(staged, planes, strict=True):
                 with torch.inference_mode(plane.is_inference()):

@@ -1,12 +1,24 @@
 """Byte ranges of a pool, and how neighbouring ones join."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 
 class Extent(NamedTuple):
     offset: int
     size: int
+
+
+class PageShape(NamedTuple):
+    size: int
+    starts: Sequence[int]
+    """Where each of the planes to copy begins in a page."""
+
+    @classmethod
+    def packed(cls, plane_bytes: Iterable[int]) -> "PageShape":
+        *starts, size = accumulate(plane_bytes, initial=0)
+        return cls(size, starts)
 
 
 def joint_runs(source: Sequence[Extent], destination: Sequence[Extent]) -> list[int]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from kvcluster.transfer.extents import PageShape
+
 Bytes = NDArray[np.uint8]
 
 _MIN_RUN_BYTES = 8 << 10  # below this, a numpy call for each run costs more than a second copy
@@ -17,15 +19,15 @@ def copy_pages(
     offsets: Sequence[int],
     blocks: Sequence[int],
     to_pool: bool,
+    page: PageShape,
 ) -> None:
     """`planes` are `(blocks, tokens, heads, bytes)`. Block `blocks[i]` goes with `offsets[i]`."""
     sizes = [plane[0].size for plane in planes]
-    page_bytes = sum(sizes)
+    page_bytes, starts = page
     table = pool[: len(pool) // page_bytes * page_bytes].reshape(-1, page_bytes)
-    starts = np.cumsum([0, *sizes])
     stored = [
         table[:, start : start + size].reshape(-1, *plane.shape[1:])
-        for plane, start, size in zip(planes, starts, sizes, strict=False)
+        for plane, start, size in zip(planes, starts, sizes, strict=True)
     ]
     pages, ids = np.asarray(offsets) // page_bytes, np.asarray(blocks)
     if to_pool:

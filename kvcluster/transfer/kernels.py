@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kvcluster.transfer.checksum import key_seed
 from kvcluster.transfer.device_memory import import_cupy
-from kvcluster.transfer.extents import Extent
+from kvcluster.transfer.extents import Extent, PageShape
 
 SOURCE = files("kvcluster.transfer").joinpath("kernels.cu").read_text()
 THREADS = 256
@@ -43,11 +43,15 @@ class Launch:
 
 
 def copy_launch(
-    planes: Sequence[StridedBytes], offsets: Sequence[int], blocks: Sequence[int]
+    planes: Sequence[StridedBytes],
+    offsets: Sequence[int],
+    blocks: Sequence[int],
+    starts: Sequence[int] | None = None,
 ) -> Launch:
     """One launch for all planes and pages, with the widest word that every address allows."""
-    rows, page_offset = [], 0
-    for plane in planes:
+    rows = []
+    starts = starts or PageShape.packed(plane.block_bytes for plane in planes).starts
+    for plane, page_offset in zip(planes, starts, strict=True):
         _, tokens, heads, piece = plane.shape
         block_stride, token_stride, head_stride = plane.strides
         if heads == 1 or head_stride == piece:
@@ -66,7 +70,6 @@ def copy_launch(
                 page_offset,
             )
         )
-        page_offset += plane.block_bytes
     plane_table = np.array(rows, np.int64).reshape(-1, _PLANE_FIELDS)
     page_table = np.column_stack((offsets, blocks)).astype(np.int64)
     in_bytes = np.append(plane_table[:, (0, 1, 2, 3, 6, 7)], page_table[:, 0])

@@ -107,7 +107,7 @@ def test_a_pull_takes_what_fits_beside_leased_pages(workers):
     with b.hold(busy):
         assert load(b, request, kv) == 48
         assert load(b, request, kv) == 48
-    assert b.stats()["failed_pulls.pool_full"] == 1
+    assert b.stats()["failed_pulls.pool_full"] == 2
     assert load(b, request, kv) == 128
 
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from kvcluster.client import session as session_module
-from kvcluster.client import worker as worker_module
 from kvcluster.errors import UnavailableError
+from kvcluster.transfer import engine_copy
 from tests.builders import TINY_PAGE_BYTES, eventually, fresh_request, kv_bytes, random_kv
 from tests.in_process import InProcessCluster
 
@@ -18,8 +18,8 @@ def shards(redis_server):
 
 
 def after_each_copy(monkeypatch, action):
-    copy = worker_module.copy_pages
-    monkeypatch.setattr(worker_module, "copy_pages", lambda *a, **k: (copy(*a, **k), action()))
+    copy = engine_copy.copy_pages
+    monkeypatch.setattr(engine_copy, "copy_pages", lambda *a, **k: (copy(*a, **k), action()))
 
 
 def test_a_write_that_fails_is_a_miss_and_its_slots_come_back(shards, monkeypatch):
@@ -66,8 +66,8 @@ def test_a_read_from_a_dead_shards_mapping_is_not_trusted(shards):
 
 STALLING_ENGINE = """
 import sys, kvcluster
-from kvcluster.client import worker
-worker.copy_pages = lambda *_, **__: (print("writing", flush=True), input())
+from kvcluster.transfer import engine_copy
+engine_copy.copy_pages = lambda *_, **__: (print("writing", flush=True), input())
 a = kvcluster.connect(sys.argv[1], redis_url=sys.argv[2]).attach("doomed")
 a.save(kvcluster.Request([1] * 64), a.empty_kv(64))
 """

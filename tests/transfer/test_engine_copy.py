@@ -6,7 +6,6 @@ import torch
 from kvcluster.model.dtypes import ELEMENT_BYTES
 from kvcluster.pool.buffer import PoolBuffer
 from kvcluster.pool.geometry import PoolGeometry
-from kvcluster.pool.layout import PageLayout
 from kvcluster.pool.specs import MHASpec
 from kvcluster.transfer import engine_copy
 from kvcluster.transfer.host_memory import HostMemory
@@ -64,9 +63,9 @@ def test_tensors_made_in_inference_mode_are_filled_outside_it(layout):
 def test_the_pool_buffers_views_show_what_was_copied(v_head_dim):
     spec = MHASpec(name="a", layers=3, heads=2, head_dim=8, v_head_dim=v_head_dim, dtype="float16")
     memory = HostMemory.allocate(10_000)
-    geometry = PoolGeometry.within(PageLayout(4, (spec,)), memory.num_bytes)
+    geometry = PoolGeometry.single_band(spec, memory.num_bytes - 4 * spec.entry_bytes, 4)
     planes = [
-        engine_plane("head_major", (5, 4, 2, plane.width), torch.float16, seed)[0]
+        engine_plane("head_major", (5, 4, *plane.shape), torch.float16, seed)[0]
         for seed, plane in enumerate(spec.planes)
     ]
     offsets = [page * geometry.band("a").page_bytes for page in (4, 1)]

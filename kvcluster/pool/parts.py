@@ -1,0 +1,74 @@
+"""How one rank's tensors map onto pages."""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from kvcluster.keys.parallel import Rank
+from kvcluster.keys.ranks import Slice
+from kvcluster.model.groups import LayerGroup
+from kvcluster.model.spec import ModelSpec
+from kvcluster.pool.layout import PageLayout
+from kvcluster.pool.specs import Plane
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """A rank's slice of one layer group."""
+
+    slice: Slice
+    kind: str
+    tail: int | None
+    """How many blocks before a boundary an engine needs to resume there. None: all of them."""
+    planes: tuple[Plane, ...]
+    """Their `layer` counts from the start of the rank's pipeline stage."""
+    starts: tuple[int, ...]
+    """Each plane's first byte in a page. A stage with fewer layers leaves gaps."""
+    page_bytes: int
+    replica: tuple[int, int]
+    """(i, n): n ranks hold these same bytes, and this one stores every n-th block from the i-th."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankLayout:
+    block_size: int
+    num_layers: int
+    num_groups: int
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def of(cls, model: ModelSpec, block_size: int, rank: Rank) -> "RankLayout":
+        layout, stage, parts = (
+            PageLayout.of(model, block_size, rank),
+            rank.stage(model.num_layers),
+            [],
+        )
+        for piece in rank.slices(model, block_size):
+            group, spec = model.groups[piece.group], layout.specs[piece.group]
+            sizes = (spec.page_size(block_size) * plane.entry_bytes for plane in spec.planes)
+            used = [
+                (replace(plane, layer=piece.layers[plane.layer] - stage.start), start)
+                for plane, start in zip(spec.planes, accumulate(sizes, initial=0), strict=False)
+                if plane.layer < len(piece.layers)
+            ]
+            part = Part(
+                slice=piece,
+                kind=group.kind,
+                tail=tail_blocks(group, block_size),
+                planes=tuple(plane for plane, _ in used),
+                starts=tuple(start for _, start in used),
+                page_bytes=layout.page_bytes(piece.group),
+                replica=rank.replica(piece),
+            )
+            parts.append(part)
+        return cls(
+            block_size=block_size,
+            num_layers=len(stage),
+            num_groups=len(model.groups),
+            parts=tuple(parts),
+        )
+
+
+def tail_blocks(group: LayerGroup, block_size: int) -> int | None:
+    if group.kind == "state":
+        return 1  # a state's page has the key of the block at whose end it was taken
+    return None if group.window is None else -(-(group.window - 1) // block_size)

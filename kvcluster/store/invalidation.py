@@ -1,0 +1,52 @@
+"""Which pages an invalidation means, and which saves it voids."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvcluster.store.records import Origin
+
+_MEMORY_S = 600.0
+
+
+def name_digest(text: str | None) -> bytes | None:
+    """Stands for a salt or an adapter in a shard, which need not know the text."""
+    if text is None:
+        return None
+    return hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest()[:16]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selector:
+    """Matches the pages that agree with every field that is set."""
+
+    weights: str | None = None
+    lora: bytes | None = None
+    salt: bytes | None = None
+
+    def matches(self, origin: Origin) -> bool:
+        theirs = (origin.weights, origin.lora, origin.salt)
+        ours = (self.weights, self.lora, self.salt)
+        return all(wanted in (None, found) for wanted, found in zip(ours, theirs, strict=True))
+
+
+class Fences:
+    """Keeps out writes that began before an invalidation but ask for room after it."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._until: dict[tuple[Selector, bytes], float] = {}
+
+    def set(self, selector: Selector, token: bytes, hold_s: float) -> None:
+        """Refuses matching writes that begin up to `hold_s` from now, or until set again."""
+        now = self._clock()
+        self._until = {key: at for key, at in self._until.items() if at > now - _MEMORY_S}
+        self._until[selector, token] = now + hold_s
+
+    def admit(self, origin: Origin, began_at: float) -> bool:
+        if began_at < self._clock() - _MEMORY_S:  # it may be older than a forgotten fence
+            return False
+        return not any(
+            began_at <= until and selector.matches(origin)
+            for (selector, _), until in self._until.items()
+        )
