@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kvcluster.client.cluster import Cluster
+    from kvcluster.client.hit import Hit
     from kvcluster.client.lookup import Lookup
     from kvcluster.client.worker import Worker
     from kvcluster.config.schema import Config
     from kvcluster.deploy.entry import connect, deploy, down, local
     from kvcluster.errors import KVClusterError
     from kvcluster.keys.lora import digest_adapter
+    from kvcluster.keys.parallel import Rank
     from kvcluster.keys.request import Embeddings, Media, Request
     from kvcluster.model.spec import ModelSpec
     from kvcluster.transfer.paged import PagedKV
@@ -27,11 +29,13 @@ __all__ = [
     "Cluster",
     "Config",
     "Embeddings",
+    "Hit",
     "KVClusterError",
     "Lookup",
     "Media",
     "ModelSpec",
     "PagedKV",
+    "Rank",
     "Request",
     "Worker",
     "connect",
@@ -46,11 +50,13 @@ _HOMES = {
     "Cluster": "client.cluster",
     "Config": "config.schema",
     "Embeddings": "keys.request",
+    "Hit": "client.hit",
     "KVClusterError": "errors",
     "Lookup": "client.lookup",
     "Media": "keys.request",
     "ModelSpec": "model.spec",
     "PagedKV": "transfer.paged",
+    "Rank": "keys.parallel",
     "Request": "keys.request",
     "Worker": "client.worker",
     "connect": "deploy.entry",

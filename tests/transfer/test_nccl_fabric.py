@@ -13,16 +13,18 @@ from kvcluster.transfer.extents import Extent
 @pytest.fixture
 def gpu(monkeypatch):
     import cupy
-    from cupy.cuda import nccl
 
-    raw, stream = mock.Mock(spec=nccl.NcclCommunicator), mock.Mock(spec=cupy.cuda.Stream)
+    raw, stream = (
+        mock.Mock(spec=["send", "recv", "abort", "check_async_error"]),
+        mock.Mock(spec=cupy.cuda.Stream),
+    )
     gpu = SimpleNamespace(raw=raw, event=SimpleNamespace(done=True))
     stream.ptr, stream.record.return_value = 1, gpu.event
     monkeypatch.setattr(cupy.cuda, "Stream", lambda non_blocking: stream)
     monkeypatch.setattr(cupy.cuda, "Memory", lambda size: SimpleNamespace(ptr=0))
-    monkeypatch.setattr(nccl, "NcclCommunicator", lambda size, unique_id, rank: raw)
-    monkeypatch.setattr(nccl, "groupStart", mock.Mock())
-    monkeypatch.setattr(nccl, "groupEnd", mock.Mock())
+    # NCCL's library need not be installed.
+    nccl = mock.Mock(NcclCommunicator=lambda size, unique_id, rank: raw, NCCL_UINT8=1)
+    monkeypatch.setattr(nccl_fabric, "_import_nccl", lambda: nccl)
     gpu.fabric = nccl_fabric.CupyFabric(mock.MagicMock(pointer=1000))
     gpu.fabric.checksums = mock.Mock()
     return gpu
