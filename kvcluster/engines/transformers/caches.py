@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from transformers import DynamicCache, DynamicLayer, GenerationMixin
 
-from kvcluster.client.hit import Hit, Worker
+from kvcluster.client.hit import Hit
+from kvcluster.client.worker import Worker
 from kvcluster.errors import ModelError
 from kvcluster.model.spec import ModelSpec
 
