@@ -17,14 +17,15 @@ def invalidate(config: Config, selector: Selector) -> int:
     """Two rounds. In the first, each shard drops its pages and takes no new ones, or else one
     that is done could pull them back from one that is not. The second lifts that."""
     token, limit_s = os.urandom(8), config.timeouts.invalidate_s
-    deadline = time.monotonic() + limit_s
-    return sum(_round(config, deadline, selector, token, hold_s) for hold_s in (limit_s, 0.0))
+    holds_s = (2 * limit_s + config.timeouts.lapse_s, 0.0)
+    return sum(_round(config, selector, token, hold_s) for hold_s in holds_s)
 
 
-def _round(config: Config, deadline: float, *arguments: object) -> int:
+def _round(config: Config, *arguments: object) -> int:
     """A shard that does not answer is killed. Its empty successor then answers for it."""
     num_pages, done = 0, set[str]()
     killed: set[str] = set()
+    deadline = time.monotonic() + config.timeouts.invalidate_s
     while names := set(shard_actor_names(config.name)) - done:
         if time.monotonic() > deadline:
             raise UnavailableError(
@@ -38,7 +39,7 @@ def _round(config: Config, deadline: float, *arguments: object) -> int:
             except UnavailableError:  # it has just gone for good
                 continue
             calls[name] = actor, actor.invalidate.remote(*arguments)
-        patience = min(deadline, time.monotonic() + config.timeouts.lapse_s)
+        patience = time.monotonic() + config.timeouts.lapse_s
         for name, (actor, pending) in calls.items():
             try:
                 num_pages += result(pending, patience - time.monotonic(), name)

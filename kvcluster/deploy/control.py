@@ -21,7 +21,9 @@ class Control:
         self._is_local = is_local
 
     def invalidate(self, selector: Selector) -> int:
-        timeout_s = self._timeouts.invalidate_s + self._timeouts.pull_s
+        timeout_s = (
+            2 * (self._timeouts.invalidate_s + self._timeouts.lapse_s) + self._timeouts.call_s
+        )
         if self._is_local or self._is_on_this_machine():
             with closing(Channel(self._socket)) as channel:
                 return channel.bind(ControlApi, timeout_s).invalidate(selector)

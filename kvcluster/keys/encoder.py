@@ -1,6 +1,6 @@
 """Checks one request and gives its canonical bytes, for its tokens whole or in pieces."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kvcluster.errors import RequestHashError
 from kvcluster.keys.embeddings import embedding_fields
-from kvcluster.keys.encoding import NUMBER_LIMIT, Tag, text_field
+from kvcluster.keys.encoding import NUMBER_LIMIT, Tag, numbers_field, text_field
 from kvcluster.keys.media import MediaLayout
 from kvcluster.keys.namespace import Namespace
 from kvcluster.keys.request import Request
@@ -33,6 +33,7 @@ class RequestEncoder:
         self._embeddings_stop = embedded[-1][0] + 1 if embedded else 0
         # The sort is stable, so at one position a media field comes before an embedding.
         self._fields = sorted(self._media.fields + embedded, key=_position)
+        self._covered: set[int] = set()
 
     def check_length(self, num_tokens: int) -> None:
         """For the end of a prompt, when nothing may reach past it."""
@@ -62,6 +63,7 @@ class RequestEncoder:
             is_text[low:high] = False
             keyed[low:high] = np.arange(key_token, key_token + high - low)
         self._check_text(values[is_text])
+        self._note_covered_text(values, ~is_text, start)
         return keyed
 
     def blocks(self, key_tokens: NDArray[Any], start: int = 0) -> tuple[bytes, Sequence[int]]:
@@ -83,6 +85,16 @@ class RequestEncoder:
             copied = block * stride
             sizes[block] += len(extra)
         return b"".join([*parts, body[copied:]]), sizes.cumsum().tolist()
+
+    def _note_covered_text(self, values: NDArray[Any], in_run: NDArray[Any], start: int) -> None:
+        """A run that was drawn too long must not hide the text under it."""
+        if placeholders := self._namespace.placeholder_tokens:
+            is_word = (values >= 0) & (values < (self._namespace.vocab_size or 0))
+            for index in np.flatnonzero(in_run & is_word & ~np.isin(values, placeholders)).tolist():
+                if (position := start + index) not in self._covered:
+                    self._covered.add(position)
+                    extra = numbers_field(Tag.COVERED_TEXT, position, int(values[index]))
+                    insort(self._fields, (position, extra), key=_position)
 
     def _check_rope(self, num_tokens: int) -> None:
         stable = self._namespace.max_stable_tokens

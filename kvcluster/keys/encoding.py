@@ -35,6 +35,7 @@ class Tag(IntEnum):
     MEDIA_START = 65
     MEDIA_RESUME = 66
     EMBEDDING = 67
+    COVERED_TEXT = 68
     # One embedding
     ROW_DTYPE = 80
     ROW_WIDTH = 81

@@ -36,15 +36,18 @@ class Fences:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._until: dict[tuple[Selector, bytes], float] = {}
+        self._forgotten_until = float("-inf")
 
     def set(self, selector: Selector, token: bytes, hold_s: float) -> None:
         """Refuses matching writes that begin up to `hold_s` from now, or until set again."""
         now = self._clock()
+        old = (at for at in self._until.values() if at <= now - _MEMORY_S)
+        self._forgotten_until = max(old, default=self._forgotten_until)
         self._until = {key: at for key, at in self._until.items() if at > now - _MEMORY_S}
         self._until[selector, token] = now + hold_s
 
     def admit(self, origin: Origin, began_at: float) -> bool:
-        if began_at < self._clock() - _MEMORY_S:  # it may be older than a forgotten fence
+        if began_at <= self._forgotten_until:  # it may match a fence that we no longer have
             return False
         return not any(
             began_at <= until and selector.matches(origin)

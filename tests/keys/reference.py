@@ -36,7 +36,7 @@ def row_digests(spans):
     return digests
 
 
-def block_hashes(namespace, request):
+def block_hashes(namespace, request):  # noqa: C901 - it follows the page line by line
     stream = field(32, namespace_digest(namespace))
     for tag, name in (33, "salt"), (34, "lora"):
         if request.get(name) is not None:
@@ -48,6 +48,7 @@ def block_hashes(namespace, request):
     rows = row_digests(request.get("embeddings", ()))
     hashes, block, latest = [], [], None
     for position, token in enumerate(request["tokens"]):
+        given = token
         if position in owners:
             name, places = owners[position]
             if position == places[0]:
@@ -57,6 +58,9 @@ def block_hashes(namespace, request):
             token, latest = namespace["vocab_size"] + places.index(position), position
         if position in rows:
             stream += field(67, numbers(position) + rows[position])
+        known = namespace["placeholder_tokens"]
+        if position in owners and known and given not in known and given < namespace["vocab_size"]:
+            stream += field(68, numbers(position, given))
         block.append(token)
         if len(block) == namespace["block_size"]:
             stream += field(64, numbers(*block))
