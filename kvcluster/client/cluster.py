@@ -59,6 +59,7 @@ class Cluster:
         model: ModelSpec | None = None,
         weights: str | None = None,
         rank: Rank = Rank(),  # noqa: B008
+        block_size: int | None = None,
         endpoint: str | None = None,
         labels: Mapping[str, str] | None = None,
         adapters: Mapping[str, str] | None = None,
@@ -68,6 +69,7 @@ class Cluster:
         `node`, and `shard` within it, pick that shard; left out, it is the one on torch's current
         GPU. `model` defaults to the deployment's, and `weights` replaces the model's version.
         A parallel engine attaches each `rank` under one name. `adapters` are digests by name.
+        `block_size` is for an engine that chooses its own, in a deployment with no model set.
         """
         # Here, so that a scheduler never imports torch.
         from kvcluster.client.worker import Worker
@@ -92,6 +94,7 @@ class Cluster:
                 name=name,
                 model=model,
                 rank=rank,
+                block_size=record.block_size if block_size is None else block_size,
                 endpoint=endpoint,
                 labels=labels,
                 adapters=adapters,

@@ -16,6 +16,7 @@ class Identity:
     name: str
     model: ModelSpec
     rank: Rank
+    block_size: int
     endpoint: str | None
     labels: dict[str, str]
     adapters: dict[str, str]

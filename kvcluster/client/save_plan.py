@@ -11,11 +11,15 @@ class SavePlan:
     def __init__(
         self,
         parts: Sequence[Part],
-        sources: Sequence[Blocks],
+        sources: Sequence[Blocks] | None,
         num_blocks: int,
         boundaries: Collection[int],
     ) -> None:
-        """Windows and states are kept only as far as resuming at `boundaries` needs them."""
+        """Windows and states are kept only as far as resuming at `boundaries` needs them.
+
+        Without `sources`, the engine is taken to have every block.
+        """
+        sources = sources or [Blocks([], range(num_blocks))] * len(parts)
         self._parts = parts
         self._num_blocks = num_blocks
         self._chosen = [

@@ -2,12 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Self
 
-from kvcluster.client.hit import Hit, copy_part, count_failure
+from kvcluster.client.hit import Hit, Lease
 from kvcluster.client.identity import Identity
-from kvcluster.client.saving import SavePlan
+from kvcluster.client.pages import Port
+from kvcluster.client.save_plan import SavePlan
+from kvcluster.client.saving import Saving
 from kvcluster.client.session import SessionKeeper
 from kvcluster.errors import KVClusterError, MismatchError, RequestHashError
 from kvcluster.index.records import ShardRecord
@@ -19,7 +21,7 @@ from kvcluster.shard.api import Chain, Held
 from kvcluster.store.invalidation import name_digest
 from kvcluster.store.records import Origin
 from kvcluster.transfer.gpus import visible_gpus
-from kvcluster.transfer.paged import Blocks, EngineKV, Layers, PagedKV, empty_layers
+from kvcluster.transfer.paged import EngineKV, Layers, PagedKV, empty_layers
 
 
 class Worker:
@@ -33,44 +35,82 @@ class Worker:
         self.name = identity.name
         self.model = identity.model
         self.shard = shard.name
-        self.block_size = shard.block_size
-        self._gpu = shard.placement.gpu
+        self.block_size = identity.block_size
+        self._interval = shard.boundary_interval
         self._counters = Counters()
-        self._layout = RankLayout.of(identity.model, shard.block_size, identity.rank)
+        self._layout = RankLayout.of(identity.model, identity.block_size, identity.rank)
         attachment = identity.attachment(self._layout)
-        self._namespace = attachment.rank.profile.namespace
+        self._has_state = any(part.kind == "state" for part in self._layout.parts)
+        self._profile = attachment.rank.profile
+        self._namespace = self._profile.namespace
         self._digest = self._namespace.digest()
         self._span = self._namespace.block_size
+        gpu = (
+            visible_gpus().index(shard.placement.gpu)
+            if shard.placement.gpu in visible_gpus()
+            else None
+        )
+        self._port = Port(layout=self._layout, span=self._span, gpu=gpu, counters=self._counters)
         self._hasher = BlockHasher(self._namespace)
         self._sessions = SessionKeeper(shard, attachment)
 
-    def save(self, request: Request, kv: PagedKV | Layers, *, tokens: int | None = None) -> int:
+    def save(
+        self,
+        request: Request,
+        kv: PagedKV | Layers,
+        *,
+        tokens: int | None = None,
+        since: float | None = None,
+    ) -> int:
         """Stores the whole blocks that both `request` and `kv` cover, skipping those it has.
 
         `tokens` says how many the engine has read, if not all. Its states must be those after
-        exactly so many, and a window tensor may then hold only the last of them.
+        exactly so many, and a window tensor may then hold only the last of them. `since` is
+        `time.monotonic()` at the request's start: an invalidation after that voids the save.
 
         Returns the length of the prefix of which this rank's share is now stored. `kv` may be
         reused as soon as it returns.
         """
-        began_at, engine = time.monotonic(), EngineKV(kv, self._layout)
+        began_at, engine = time.monotonic() if since is None else since, EngineKV(kv, self._layout)
         self._counters.add("saves")
         hashes = self._hash(request)
         if hashes is None:
             return 0
         num_blocks, position = self._covered(engine, hashes, tokens)
         sources = engine.at(position)
-        plan = SavePlan(
-            self._layout.parts, sources, num_blocks, {num_blocks, hashes.num_loadable_blocks}
+        boundaries = {num_blocks, *self._boundaries(hashes, 0)}
+        if engine.is_paged:  # the engine has chosen, by the blocks that it names
+            boundaries = set(range(1, num_blocks + 1))
+        saving = Saving(
+            self._port, SavePlan(self._layout.parts, sources, num_blocks, boundaries), position
         )
-        try:
-            num_stored = self._store(
-                plan, sources, self._chain(request, hashes, num_blocks, began_at)
-            )
-        except Exception as error:
-            count_failure(self._counters, "failed_saves", error)
-            return 0
-        return plan.resumable_blocks(num_stored) * self._span
+        with self._open(saving, self._chain(request, hashes, num_blocks, began_at)):
+            saving._write_all(sources)
+        return saving.tokens
+
+    @contextlib.contextmanager
+    def save_layers(
+        self, request: Request, *, tokens: int | None = None, since: float | None = None
+    ) -> Iterator[Saving]:
+        """`save`, for an engine that hands each layer to `write` as it computes it.
+
+        Nothing is stored if a layer is left out or the block raises.
+        """
+        began_at = time.monotonic() if since is None else since
+        self._counters.add("saves")
+        hashes = self._hash(request)
+        num_blocks, position = self._read_so_far(hashes, tokens) if hashes else (0, 0)
+        # A state is worth nothing except at a block's end, which is where `position` must be.
+        boundaries = [] if self._has_state and position % self.block_size else [num_blocks]
+        saving = Saving(
+            self._port, SavePlan(self._layout.parts, None, num_blocks, boundaries), position
+        )
+        with (
+            self._open(saving, self._chain(request, hashes, num_blocks, began_at))
+            if hashes
+            else contextlib.nullcontext()
+        ):
+            yield saving
 
     def load(self, request: Request, kv: PagedKV | Layers) -> int:
         """Fills the start of `kv` with the longest cached prefix, from any shard.
@@ -99,22 +139,22 @@ class Worker:
                 chain = self._chain(request, hashes, num_blocks, began_at)
                 try:
                     session = self._sessions.current()
-                    lease = (session, stack.enter_context(session.lease()))
-                    held = session.slow_calls.hold(session.id, lease[1], chain)
+                    lease = Lease(session, stack.enter_context(session.lease()))
+                    held = session.slow_calls.hold(session.id, lease.number, chain)
                 except KVClusterError as error:
-                    count_failure(self._counters, "failed_loads", error)
+                    self._port.count_failure("failed_loads", error)
             if held.failure:
                 self._counters.add(f"failed_pulls.{held.failure}")
             for transport, num_bytes in held.pulled_bytes.items():
                 self._counters.add(f"pulled_bytes.{transport}", num_bytes)
-            hit = Hit(self._layout, self._span, self._counters, held, lease)
-            stack.callback(hit._release)
+            boundaries = self._boundaries(hashes, held.shared_blocks) if hashes else []
+            hit = Hit(self._port, held, lease, boundaries)
+            stack.callback(hit._close)
             yield hit
 
     def empty_kv(self, num_tokens: int) -> Layers:
         """Zeroed tensors for this rank's layers, on its shard's device, with room for so many."""
-        gpu = visible_gpus().index(self._gpu) if self._gpu else None
-        return empty_layers(self._layout, num_tokens, gpu)
+        return empty_layers(self._layout, num_tokens, self._port.gpu)
 
     def stats(self) -> dict[str, int]:
         """This worker's counters. One that is still zero is absent."""
@@ -134,38 +174,39 @@ class Worker:
         self, engine: EngineKV, hashes: BlockHashes, tokens: int | None
     ) -> tuple[int, int]:
         """How many blocks a save is for, and how many tokens this rank has read."""
-        has_state = any(part.kind == "state" for part in self._layout.parts)
-        if tokens is None and (engine.is_paged or not has_state):
+        windows = None if engine.is_paged else engine.room(("window",))
+        if tokens is None and windows is not None and windows < hashes.num_blocks:
+            raise MismatchError("a window tensor is shorter than the request, so pass tokens=")
+        if tokens is None and (engine.is_paged or not self._has_state):
             room = engine.room()
             num_blocks = hashes.num_blocks if room is None else min(hashes.num_blocks, room)
             return num_blocks, num_blocks * self.block_size
+        num_blocks, position = self._read_so_far(hashes, tokens)
+        room = engine.room(("full", "mla"))
+        if room is not None and room < num_blocks:
+            raise MismatchError(f"kv holds fewer than {position} tokens; say how many with tokens=")
+        return num_blocks, position
+
+    def _read_so_far(self, hashes: BlockHashes, tokens: int | None) -> tuple[int, int]:
         read = hashes.num_tokens if tokens is None else tokens
-        num_blocks, room = read // self._span, engine.room(("full", "mla"))
-        if not 0 <= read <= hashes.num_tokens or (room is not None and room < num_blocks):
-            raise MismatchError(f"the request or kv is shorter than tokens={read}")
+        if not 0 <= read <= hashes.num_tokens:
+            raise MismatchError(f"tokens={read} is not within the request's {hashes.num_tokens}")
+        num_blocks = read // self._span
         return num_blocks, read if self._span == self.block_size else num_blocks * self.block_size
 
-    def _store(self, plan: SavePlan, sources: Sequence[Blocks], chain: Chain) -> int:
-        """Returns how many of the plan's first pages the shard holds."""
-        if not plan.pages:
-            return 0
-        session = self._sessions.current()
-        with session.lease() as lease:
-            reserved = session.calls.reserve(session.id, lease, chain, plan.pages)
-            writes = [
-                (*plan.pages[position], offset) for position, offset in reserved.offsets.items()
-            ]
-            for row, (part, source) in enumerate(zip(self._layout.parts, sources, strict=True)):
-                offsets = [offset for _, own, offset in writes if own == row]
-                ids = [source.place(block) for block, own, _ in writes if own == row]
-                copy_part(session.pool.memory, part, source, offsets, ids, to_pool=True)
-            if writes and not session.calls.commit(session.id, lease):
-                self._counters.add("failed_saves.lease")
-                return 0
-        dropped = {block for block, _ in plan.pages[reserved.num_pages :]}
-        self._counters.add("saved_tokens", len({block for block, _, _ in writes}) * self._span)
-        self._counters.add("dropped_tokens", len(dropped) * self._span)
-        return reserved.num_pages
+    def _boundaries(self, hashes: BlockHashes, shared_blocks: int) -> list[int]:
+        """In blocks: every interval, where the prompt leaves an earlier one, and its last."""
+        if all(tail is None for _, tail in self._profile.slices):
+            return []
+        last, step = hashes.num_loadable_blocks, max(self._interval // self._span, 1)
+        return sorted({*range(step, last, step), shared_blocks, last} - {0})
+
+    @contextlib.contextmanager
+    def _open(self, saving: Saving, chain: Chain) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            saving._reserve(self._sessions, chain, stack)
+            yield
+            saving._commit()
 
     def _hash(self, request: Request) -> BlockHashes | None:
         try:

@@ -22,6 +22,7 @@ from kvcluster.errors import ConfigError
 
 DEFAULT_NAME = "default"
 DEFAULT_BLOCK_SIZE = 16
+DEFAULT_BOUNDARY_INTERVAL = 8192
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379/0"
 REDIS_URL_VARIABLE = "KVCLUSTER_REDIS_URL"
 
@@ -120,6 +121,7 @@ class Config(_Section):
     dtype: str | None = None
     weights: str | None = None
     block_size: Annotated[Count, Field(le=65_536)] = DEFAULT_BLOCK_SIZE
+    boundary_interval: Count = DEFAULT_BOUNDARY_INTERVAL
     tensor_parallel: Count = 1
     stage_layers: tuple[Count, ...] | None = None
     redis_url: Annotated[str, AfterValidator(checked_index_url)] = Field(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import msgspec
 import xxhash
 
-from kvcluster.config.schema import Timeouts
+from kvcluster.config.schema import DEFAULT_BOUNDARY_INTERVAL, Timeouts
 from kvcluster.errors import MismatchError
 from kvcluster.keys.namespace import Namespace
 from kvcluster.model.spec import ModelSpec
@@ -88,6 +88,7 @@ class ShardRecord:
     """The same for the deployment's supervisor. No other deployment has this name."""
     tcp_address: tuple[str, int]
     block_size: int
+    boundary_interval: int = DEFAULT_BOUNDARY_INTERVAL
     timeouts: dict[str, float]
     geometry: Geometry | None
     ranks: tuple[RankRecord, ...]

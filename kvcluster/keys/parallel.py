@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from kvcluster.errors import ConfigError
-from kvcluster.keys.ranks import Slice
+from kvcluster.keys.ranks import PLANAR_LAYOUT, Slice
 from kvcluster.model.spec import ModelSpec
 
 
@@ -64,7 +64,10 @@ class Rank:
             shares = group.num_shares(self.tp)
             if layers := tuple(layer for layer in group.layers if layer in stage):
                 heads = (self.tp_rank * shares // self.tp, shares)
-                slices.append(Slice(group=number, layers=layers, heads=heads, context=context))
+                layout = f"opaque:{group.opaque.layout}" if group.opaque else PLANAR_LAYOUT
+                slices.append(
+                    Slice(group=number, layers=layers, heads=heads, context=context, layout=layout)
+                )
         return slices
 
     def replica(self, piece: Slice) -> tuple[int, int]:

@@ -31,6 +31,16 @@ class StateTensor:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OpaquePage:
+    """One rank's page of one layer, in a layout that only its engine understands."""
+
+    layout: str
+    """Names that layout. It is part of the storage key."""
+    shape: tuple[int, ...]
+    """The last axis counts bytes. Others let the engine's page be in several pieces."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class LayerGroup:
     """A layer that caches nothing is in no group. One that caches two things is in two."""
 
@@ -46,6 +56,8 @@ class LayerGroup:
     """For MLA, the width of its RoPE part."""
     states: tuple[StateTensor, ...] = ()
     """Conv tensors first."""
+    opaque: OpaquePage | None = None
+    """If set, it gives the page, and `kv_heads` says only which ranks hold the same bytes."""
     indexer: bool = False
     """An MLA group that holds a sparse-attention indexer's keys, `head_dim` wide, and no values."""
 

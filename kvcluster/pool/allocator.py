@@ -1,7 +1,8 @@
 """Hands out a pool's pages. It touches no bytes."""
 
 import heapq
-from typing import NewType
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NewType
 
 from kvcluster.errors import PoolError
 from kvcluster.pool.geometry import PoolGeometry
@@ -10,10 +11,20 @@ Handle = NewType("Handle", int)
 """Names one allocation. It is a generation: no number is ever handed out twice."""
 
 
+class PageMove(NamedTuple):
+    source: int
+    destination: int
+    size: int
+
+
+Mover = Callable[[Sequence[PageMove]], None]
+"""Copies pages within the buffer, and returns when the device has finished."""
+
+
 class Allocator:
     """Fills the lowest hole first, so that pages saved together tend to travel as one range."""
 
-    def __init__(self, geometry: PoolGeometry) -> None:
+    def __init__(self, geometry: PoolGeometry, move: Mover = lambda moves: None) -> None:
         self.geometry = geometry
         (band,) = geometry.bands
         self._page_bytes = band.page_bytes
@@ -28,7 +39,7 @@ class Allocator:
         return len(self._pages) * self._page_bytes
 
     def allocate(self, band: int) -> Handle | None:
-        """A page of the band with that number, or None when there is no room."""
+        """A pinned page of the band with that number, or None when there is no room."""
         if band != 0:
             raise PoolError(f"the pool has no band {band}")
         if self._holes:
@@ -46,6 +57,17 @@ class Allocator:
     def free(self, handle: Handle) -> None:
         heapq.heappush(self._holes, self._page(handle))
         del self._pages[handle]
+
+    def pin(self, handle: Handle) -> None:
+        """A pinned page never moves, so its offset holds. It may be freed."""
+        self._page(handle)
+
+    def unpin(self, handle: Handle) -> None:
+        self._page(handle)
+
+    def could_make_room(self, band: int) -> bool:
+        """False if pinned pages leave the band no room, however many others are freed."""
+        return True
 
     def offset(self, handle: Handle) -> int:
         """The page's first byte in the buffer."""

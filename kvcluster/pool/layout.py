@@ -8,7 +8,7 @@ from kvcluster.keys.parallel import Rank
 from kvcluster.model.dtypes import ELEMENT_BYTES
 from kvcluster.model.groups import LayerGroup
 from kvcluster.model.spec import ModelSpec
-from kvcluster.pool.specs import MambaSpec, MHASpec, MLASpec, Spec, StateShape
+from kvcluster.pool.specs import MambaSpec, MHASpec, MLASpec, OpaqueSpec, Spec, StateShape
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,14 @@ class PageLayout:
         _require("block_size", self.block_size, engine.block_size)
         _require("groups", [s.name for s in self.specs], [s.name for s in engine.specs])
         for ours, theirs in zip(self.specs, engine.specs, strict=True):
+            _require("layout", type(ours).__name__, type(theirs).__name__)
             for field in fields(ours):
                 _require(field.name, getattr(ours, field.name), getattr(theirs, field.name))
 
     def _spec(self, name: str, group: LayerGroup) -> Spec:
         layers = len(group.layers)
+        if group.opaque:
+            return OpaqueSpec(name=name, layers=layers, shape=group.opaque.shape)
         if group.kind == "state":
             conv, temporal = (
                 tuple(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from kvcluster.errors import MismatchError
 from kvcluster.keys.parallel import Rank
 from kvcluster.keys.ranks import Slice
 from kvcluster.model.groups import LayerGroup
@@ -26,6 +27,13 @@ class Part:
     page_bytes: int
     replica: tuple[int, int]
     """(i, n): n ranks hold these same bytes, and this one stores every n-th block from the i-th."""
+    is_opaque: bool = False
+
+    def of_layer(self, layer: int) -> "Part":
+        """With only that layer's planes, which become layer 0's."""
+        kept = [n for n, plane in enumerate(self.planes) if plane.layer == layer]
+        planes = tuple(replace(self.planes[n], layer=0) for n in kept)
+        return replace(self, planes=planes, starts=tuple(self.starts[n] for n in kept))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +66,7 @@ class RankLayout:
                 starts=tuple(start for _, start in used),
                 page_bytes=layout.page_bytes(piece.group),
                 replica=rank.replica(piece),
+                is_opaque=group.opaque is not None,
             )
             parts.append(part)
         return cls(
@@ -66,6 +75,12 @@ class RankLayout:
             num_groups=len(model.groups),
             parts=tuple(parts),
         )
+
+    def of_layer(self, layer: int) -> "RankLayout":
+        if not 0 <= layer < self.num_layers:
+            raise MismatchError(f"layer {layer} is not one of this rank's {self.num_layers}")
+        parts = (part.of_layer(layer) for part in self.parts)
+        return replace(self, num_layers=1, parts=tuple(part for part in parts if part.planes))
 
 
 def tail_blocks(group: LayerGroup, block_size: int) -> int | None:

@@ -7,6 +7,8 @@ from functools import cached_property
 from kvcluster.errors import PoolError
 from kvcluster.model.dtypes import ELEMENT_BYTES
 
+STORED_BYTES = ELEMENT_BYTES | {"uint8": 1}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plane:
@@ -20,7 +22,7 @@ class Plane:
 
     @property
     def entry_bytes(self) -> int:
-        return math.prod(self.shape) * ELEMENT_BYTES[self.dtype]
+        return math.prod(self.shape) * STORED_BYTES[self.dtype]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +34,7 @@ class _Spec:
         if self.layers < 1:
             raise PoolError(f"sub-pool {self.name!r}: layers must be at least 1")
         for plane in self.planes:
-            if plane.dtype not in ELEMENT_BYTES:
+            if plane.dtype not in STORED_BYTES:
                 raise PoolError(f"sub-pool {self.name!r}: unknown dtype {plane.dtype!r}")
             if min(plane.shape, default=0) < 1:
                 raise PoolError(
@@ -113,4 +115,19 @@ class MambaSpec(_Spec):
         ]
 
 
-Spec = MHASpec | MLASpec | MambaSpec
+@dataclass(frozen=True, kw_only=True)
+class OpaqueSpec(_Spec):
+    """An engine's own pages, layer after layer. An entry is a whole page."""
+
+    shape: tuple[int, ...]
+
+    def page_size(self, block_size: int) -> int:
+        return 1
+
+    def _planes(self) -> list[Plane]:
+        return [
+            Plane(layer=n, name="page", shape=self.shape, dtype="uint8") for n in range(self.layers)
+        ]
+
+
+Spec = MHASpec | MLASpec | MambaSpec | OpaqueSpec

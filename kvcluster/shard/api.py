@@ -73,6 +73,9 @@ class EngineApi(Protocol):
 
     def commit(self, session: bytes, lease: int) -> bool: ...
 
+    def renew(self, session: bytes, lease: int) -> bool:
+        """`release`'s answer, but the lease goes on, with its full time again."""
+
     def release(self, session: bytes, lease: int) -> bool:
         """True if the lease held until now, and so what was read under it is right."""
 

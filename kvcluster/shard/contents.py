@@ -2,25 +2,27 @@
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 from kvcluster.errors import UnavailableError
 from kvcluster.index.records import Geometry
 from kvcluster.keys.ranks import group_of
-from kvcluster.pool.allocator import Allocator
+from kvcluster.pool.allocator import Allocator, PageMove
 from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.shard.api import Chain
 from kvcluster.store.invalidation import Fences, Selector
 from kvcluster.store.records import LeaseId
 from kvcluster.store.store import Store
 from kvcluster.transfer.extents import Extent
+from kvcluster.transfer.mapping import PoolMemory
 
 
 class Contents:
     """`with contents as store:` holds the lock. Never do I/O inside it."""
 
-    def __init__(self, pool_bytes: int) -> None:
-        self.pool_bytes = pool_bytes
+    def __init__(self, memory: PoolMemory) -> None:
+        self._memory = memory
         self.geometry: Geometry | None = None
         self._lock = threading.RLock()
         self._store: Store | None = None
@@ -31,9 +33,9 @@ class Contents:
         """Lays the pool out, the first time that it is called."""
         with self._lock:
             if self.geometry is None:
-                pool = PoolGeometry.within(geometry.layout, self.pool_bytes)
+                pool = PoolGeometry.within(geometry.layout, self._memory.num_bytes)
                 self._page_bytes = [band.page_bytes for band in pool.bands]
-                self._store = Store(Allocator(pool), time.monotonic)
+                self._store = Store(Allocator(pool, self._move), time.monotonic)
                 self.geometry = geometry
 
     def reserve(
@@ -56,6 +58,11 @@ class Contents:
         return [
             Extent(offset, sizes[group_of(key)]) for key, offset in zip(keys, offsets, strict=True)
         ]
+
+    def _move(self, moves: Sequence[PageMove]) -> None:
+        source = [Extent(move.source, move.size) for move in moves]
+        destination = [Extent(move.destination, move.size) for move in moves]
+        self._memory.copy_from(cast(Any, self._memory), source, destination)
 
     def __enter__(self) -> Store:
         if self._store is None:

@@ -80,6 +80,7 @@ class EngineService:
         loader: Loader,
         publisher: Publisher,
         agree: Callable[[Geometry], Geometry],
+        lease_s: float,
     ) -> None:
         self._incarnation = incarnation
         self._contents = contents
@@ -87,6 +88,7 @@ class EngineService:
         self._loader = loader
         self._publisher = publisher
         self._agree = agree
+        self._lease_s = lease_s
 
     def attach(self, session: bytes, attachment: Attachment) -> None:
         if not session.startswith(self._incarnation):
@@ -138,6 +140,10 @@ class EngineService:
             committed = store.commit(LeaseId(session, lease))
         self._publisher.sync(wait=True)
         return committed
+
+    def renew(self, session: bytes, lease: int) -> bool:
+        with self._contents as store:
+            return store.renew(LeaseId(session, lease), self._lease_s)
 
     def release(self, session: bytes, lease: int) -> bool:
         with self._contents as store:

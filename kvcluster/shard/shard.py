@@ -58,7 +58,7 @@ class Shard:
         self._stopped = threading.Event()
         timeouts = config.timeouts
         self.memory = memory = self._allocate()
-        self.contents = contents = Contents(memory.num_bytes)
+        self.contents = contents = Contents(memory)
         self._roster = Roster(contents, timeouts.lapse_s)
 
         with contextlib.ExitStack() as stack:
@@ -76,7 +76,7 @@ class Shard:
             loader = Loader(incarnation, contents, self._directory, puller, timeouts)
             self.publisher = Publisher(opened.index, contents, self.describe, timeouts, counters)
             engines = EngineService(
-                incarnation, contents, self._roster, loader, self.publisher, agree
+                incarnation, contents, self._roster, loader, self.publisher, agree, timeouts.lease_s
             )
             stack.callback(serve(self._socket, EngineApi, engines).close)
             stack.callback(
@@ -100,6 +100,7 @@ class Shard:
         return num_pages
 
     def describe(self) -> ShardRecord:
+        geometry = self.contents.geometry
         return ShardRecord(
             placement=self._placement,
             incarnation=self._incarnation,
@@ -108,9 +109,10 @@ class Shard:
             socket=self._socket,
             control=self._control,
             tcp_address=self._tcp.address,
-            block_size=self._config.block_size,
+            block_size=geometry.layout.block_size if geometry else self._config.block_size,
+            boundary_interval=self._config.boundary_interval,
             timeouts=self._config.timeouts.model_dump(),
-            geometry=self.contents.geometry,
+            geometry=geometry,
             ranks=self._roster.live_ranks(),
             stored=self._roster.stored_profiles(),
             stats=self._stats(),

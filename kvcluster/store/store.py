@@ -125,8 +125,17 @@ class Store:
                 self._unlink(page)
                 self.allocator.free(page.handle)
             else:
+                self.allocator.unpin(page.handle)
                 self._policy.add(page.key)
         return not lease.is_void
+
+    def renew(self, lease_id: LeaseId, ttl_s: float) -> bool:
+        """True if a read lease is still good, which it then stays for `ttl_s`."""
+        lease = self._leases.get(lease_id)
+        if lease is None or lease.is_void:
+            return False
+        lease.expires_at = max(lease.expires_at, self._clock() + ttl_s)
+        return True
 
     def invalidate(self, selector: Selector) -> int:
         """Drops matching pages and voids the leases on any. Says how many pages went."""
@@ -200,13 +209,14 @@ class Store:
     def _hold(self, pages: Sequence[Page]) -> None:
         for page in pages:
             if not page.pins:
+                self.allocator.pin(page.handle)
                 self._policy.remove(page.key)
             page.pins += 1
 
     def _allocate(self, band: int) -> Handle | None:
         while (handle := self.allocator.allocate(band)) is None:
             key = self._policy.victim()
-            if key is None:
+            if key is None or not self.allocator.could_make_room(band):
                 return None
             self._drop(self._pages[key])
             self.num_evictions += 1

@@ -1,6 +1,7 @@
 """Copies between a mapped pool and an engine's tensors, in the engine's own process."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -48,6 +49,15 @@ def copy_pages(
 def current_gpu() -> str | None:
     """The UUID of the GPU that torch is using in this thread."""
     return visible_gpus()[torch.cuda.current_device()] if torch.cuda.is_available() else None
+
+
+def side_stream(gpu: int | None) -> AbstractContextManager[object]:
+    """For another thread to enter. Its copies follow the work queued here so far, and no later."""
+    if gpu is None:
+        return nullcontext()
+    stream = torch.cuda.Stream(gpu)
+    stream.wait_stream(torch.cuda.current_stream(gpu))
+    return torch.cuda.stream(stream)
 
 
 def strided_bytes(plane: torch.Tensor) -> kernels.StridedBytes:

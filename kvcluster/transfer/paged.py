@@ -12,7 +12,7 @@ from kvcluster.errors import MismatchError
 from kvcluster.pool.parts import Part, RankLayout
 from kvcluster.pool.specs import Plane
 
-Layers = Sequence[Sequence[torch.Tensor]] | torch.Tensor
+Layers = Sequence[Sequence[torch.Tensor] | torch.Tensor] | torch.Tensor
 """For each of the rank's layers, its tensors: `(K, V)`, `(latent,)`, its states, or none."""
 
 
@@ -42,7 +42,8 @@ class Blocks:
         return block < len(self.ids) and self.ids[block] is not None
 
     def place(self, block: int) -> int:
-        if (found := self.ids[block]) is None:
+        found = self.ids[block] if block < len(self.ids) else None
+        if found is None:
             raise MismatchError(f"kv has no block {block}")
         return found
 
@@ -54,10 +55,17 @@ class EngineKV:
         self._layout = layout
         self._block_ids = kv.block_ids if isinstance(kv, PagedKV) else None
         paged = isinstance(kv, PagedKV)
+        if not paged and any(part.is_opaque for part in layout.parts):
+            raise MismatchError("opaque pages must come as a PagedKV")
         tensors = _by_part(kv.layers if isinstance(kv, PagedKV) else kv, layout)
         self._views = [
             [
-                _view(tensor, plane, part.kind == "state", layout.block_size if paged else None)
+                _view(
+                    tensor,
+                    plane,
+                    part.kind == "state" or part.is_opaque,
+                    layout.block_size if paged else None,
+                )
                 for tensor, plane in zip(own, part.planes, strict=True)
             ]
             for own, part in zip(tensors, layout.parts, strict=True)

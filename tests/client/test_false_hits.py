@@ -1,14 +1,23 @@
 """Requests that look alike but have different KV, and weights that change."""
 
 import dataclasses
+import time
 
 import pytest
 
 from kvcluster import Media, Request
 from kvcluster.client import worker as worker_module
-from kvcluster.errors import ConfigError
+from kvcluster.errors import ConfigError, MismatchError
 from kvcluster.transfer import engine_copy, tcp
-from tests.builders import eventually, fresh_request, kv_bytes, random_kv, tiny_model
+from tests.builders import (
+    eventually,
+    fresh_request,
+    kv_bytes,
+    model_with,
+    random_kv,
+    tiny_model,
+    windowed,
+)
 from tests.in_process import InProcessCluster
 from tests.redis_process import RedisProcess
 
@@ -138,3 +147,35 @@ def test_invalidate_across_ray_nodes(cluster):
         assert (hit(a, request), hit(b, request), cluster.lookup(request).tokens) == (0, 0, 0)
     with pytest.raises(ConfigError, match="weights, lora or salt"):
         cluster.invalidate()
+
+
+def test_a_request_that_began_before_cannot_put_its_prefix_back(shards, a):
+    request, kv = fresh_request(65), a.empty_kv(64)
+    save(a, request)
+    since = time.monotonic()
+    assert a.load(request, kv) == 64
+    shards.invalidate(salt=request.salt)
+    assert (a.save(request, kv, since=since), hit(a, request)) == (0, 0)
+
+
+def test_text_under_a_run_that_is_too_long_still_counts(shards):
+    model = dataclasses.replace(tiny_model(), placeholder_tokens=(999,))
+    worker = shards.attach("vision", model=model)
+    first, second = (
+        Request([999, 999, text, *TOKENS[3:]], media=[Media("cat", [(0, 3)])]) for text in (5, 6)
+    )
+    save(worker, first)
+    assert (hit(worker, second), hit(worker, first)) == (0, 64)
+
+
+def test_a_cropped_window_is_never_taken_for_the_prompts_start(redis_server):
+    with InProcessCluster(redis_server.url, model=model_with(windowed(0, window=33))) as shards:
+        a, request = shards.attach("a"), fresh_request(97)
+        last = random_kv(a, 32)
+        with pytest.raises(MismatchError, match="tokens="):
+            a.save(request, last)
+        assert a.save(request, last, tokens=96) == shards.lookup(request).tokens == 96
+        with a.hold(request) as held:
+            loaded = held.empty_kv()
+            assert held.read(loaded) == 96
+        assert kv_bytes(loaded, 32) == kv_bytes(last, 32)

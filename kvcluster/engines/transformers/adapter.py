@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -73,9 +74,10 @@ class CachedModel:
             logger.warning("cannot key this call: %s", one_line(error))
             reason = "invalid"
         else:
+            since = time.monotonic()
             cache, arguments = self._load(worker, call)
             output = self._model.generate(**arguments, **{CACHE_ARGUMENT: cache})
-            self._save(worker, stamp, call, output, cache)
+            self._save(worker, stamp, call, output, cache, since)
             return output
         self._counters.add(f"uncacheable.{reason}")
         self._thread.reuse = Reuse(reason=reason)
@@ -121,7 +123,9 @@ class CachedModel:
         )
         return cache, arguments
 
-    def _save(self, worker: Worker, stamp: Stamp, call: Call, output: Any, cache: Any) -> None:
+    def _save(
+        self, worker: Worker, stamp: Stamp, call: Call, output: Any, cache: Any, since: float
+    ) -> None:
         try:
             require_plain_forward(self._model)
             if not stamp.holds_for(take_stamp(self._model, stamp)):
@@ -129,7 +133,9 @@ class CachedModel:
             if self._loras.current() != call.request.lora:
                 raise RequestHashError("the adapters changed during the call", "peft")
             tokens = _tokens_to_save(call, output, worker.model)
-            worker.save(dataclasses.replace(call.request, tokens=tokens), first_row(cache))
+            worker.save(
+                dataclasses.replace(call.request, tokens=tokens), first_row(cache), since=since
+            )
         except RequestHashError as error:
             self._counters.add(f"failed_saves.{error.reason}")
         except Exception as error:

@@ -1,0 +1,54 @@
+"""What a worker's loads and saves share: its pages' layout, and one copy of some of them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from kvcluster.errors import KVClusterError, MismatchError, one_line
+from kvcluster.metrics.counters import Counters
+from kvcluster.pool.parts import Part, RankLayout
+from kvcluster.transfer import engine_copy
+from kvcluster.transfer.extents import PageShape
+from kvcluster.transfer.mapping import PoolMemory
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Port:
+    layout: RankLayout
+    span: int
+    """The request's tokens in a block: a page's, times the width of context parallelism."""
+    gpu: int | None
+    counters: Counters
+
+    def count_failure(self, what: str, error: Exception) -> None:
+        if isinstance(error, KVClusterError) and not isinstance(error, MismatchError):
+            self.counters.add(f"{what}.shard")  # the session keeper logs an outage, once
+        else:
+            self.counters.add(f"{what}.copy")
+            logger.warning("%s: %s", what.replace("_", " "), one_line(error))
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Block `ids[i]` of the planes goes with the part's page at `offsets[i]`."""
+
+    part: Part
+    planes: Sequence[torch.Tensor]
+    offsets: Sequence[int]
+    ids: Sequence[int]
+
+    def of_layer(self, layer: int) -> "Copy":
+        pairs = zip(self.planes, self.part.planes, strict=True)
+        planes = [tensor for tensor, plane in pairs if plane.layer == layer]
+        return replace(self, part=self.part.of_layer(layer), planes=planes)
+
+    def run(self, memory: PoolMemory, *, to_pool: bool) -> None:
+        if self.planes:
+            page = PageShape(self.part.page_bytes, self.part.starts)
+            engine_copy.copy_pages(
+                memory, self.planes, self.offsets, self.ids, to_pool=to_pool, page=page
+            )
