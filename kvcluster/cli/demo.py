@@ -101,8 +101,13 @@ def _load(name: str) -> tuple[Any, Any]:
 
 def _pool_bytes(spec: ModelSpec, prompt: list[int]) -> int:
     """The prompt, and a quarter more for the answers, the second question and the pool's own."""
-    (page,) = PageLayout.of(spec, DEFAULT_BLOCK_SIZE).specs
-    return (len(prompt) * 5 // 4 + 8 * DEFAULT_BLOCK_SIZE) * page.entry_bytes
+    layout = PageLayout.of(spec, DEFAULT_BLOCK_SIZE)
+    num_blocks = -(-len(prompt) * 5 // (4 * DEFAULT_BLOCK_SIZE))
+    return sum(
+        # States are kept at a few boundaries only, not at every block.
+        (8 + (num_blocks // 64 if group.kind == "state" else num_blocks)) * layout.page_bytes(n)
+        for n, group in enumerate(layout.groups)
+    )
 
 
 def _warm_up(model: Any, a: CachedModel, b: CachedModel, prompt: list[int], on_gpus: bool) -> None:

@@ -23,12 +23,23 @@ def check(path: Path, as_json: bool) -> None:
     config = load_config(path)
     report = config.model_dump(mode="json")
     if geometry := resolve_geometry(config, resolve_model(config)):
-        (band,) = PoolGeometry.within(geometry.layout, config.pool.size).bands
+        bands = PoolGeometry.within(geometry.layout, config.pool.size).bands
+        growing = [
+            band
+            for band, group in zip(bands, geometry.layout.groups, strict=True)
+            if group.kind in ("full", "mla")
+        ] or list(bands)
+        block_bytes = sum(band.page_bytes for band in growing)
+        num_blocks = min(len(band.pages) * band.page_bytes for band in growing) // block_bytes
         report["resolved"] = {
             "dtype": geometry.model.dtype,
             "weights": geometry.model.weights,
-            "page_bytes": band.page_bytes,
-            "tokens_per_shard": len(band.pages) * band.page_size,
+            "page_bytes": block_bytes,
+            "tokens_per_shard": num_blocks * geometry.layout.block_size,
+            "sub_pools": {
+                band.spec.name: {"grows": band.spec.grows, "page_bytes": band.page_bytes}
+                for band in bands
+            },
         }
     print(json.dumps(report) if as_json else yaml.safe_dump(report, sort_keys=False).rstrip())
 

@@ -1,14 +1,15 @@
 """Hands out a pool's pages. It touches no bytes."""
 
-import heapq
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NewType
 
 from kvcluster.errors import PoolError
 from kvcluster.pool.geometry import PoolGeometry
+from kvcluster.pool.occupancy import Grid
+from kvcluster.pool.placement import Placement, Relocation
 
 Handle = NewType("Handle", int)
-"""Names one allocation. It is a generation: no number is ever handed out twice."""
+"""Names one allocation, wherever it moves. It is a generation: none is handed out twice."""
 
 
 class PageMove(NamedTuple):
@@ -18,68 +19,139 @@ class PageMove(NamedTuple):
 
 
 Mover = Callable[[Sequence[PageMove]], None]
-"""Copies pages within the buffer, and returns when the device has finished."""
+"""Copies pages within the buffer, and returns when the device has finished.
+
+Within one call, no destination overlaps a source or another destination.
+"""
 
 
 class Allocator:
-    """Fills the lowest hole first, so that pages saved together tend to travel as one range."""
+    """Bands are numbered as in `geometry.bands`. Only `allocate` moves pages."""
 
     def __init__(self, geometry: PoolGeometry, move: Mover = lambda moves: None) -> None:
         self.geometry = geometry
-        (band,) = geometry.bands
-        self._page_bytes = band.page_bytes
-        self._usable = band.pages
-        self._frontier = self._usable.start
-        self._holes: list[int] = []
-        self._pages: dict[Handle, int] = {}
+        self.used_bytes = 0
+        self.moved_bytes = 0
+        self._move = move
+        self._grids = [Grid(band, geometry.chain.index(n)) for n, band in enumerate(geometry.bands)]
+        for grid in self._grids:
+            grid.others = [other for other in self._grids if other is not grid]
+        self._chain = [self._grids[n] for n in geometry.chain]
+        self._placement = Placement(self._chain, geometry.floor_bytes, geometry.total_bytes)
+        # A place is a page and its band in one integer, which takes less memory than a pair.
+        self._places: dict[Handle, int] = {}
+        self._handles: dict[int, Handle] = {}
+        self._last_unpinned = {grid: grid.start for grid in self._grids}
         self._generation = 0
 
-    @property
-    def used_bytes(self) -> int:
-        return len(self._pages) * self._page_bytes
-
     def allocate(self, band: int) -> Handle | None:
-        """A pinned page of the band with that number, or None when there is no room."""
-        if band != 0:
-            raise PoolError(f"the pool has no band {band}")
-        if self._holes:
-            page = heapq.heappop(self._holes)
-        elif self._frontier < self._usable.stop:
-            page = self._frontier
-            self._frontier += 1
-        else:
+        """A pinned page of the band, or None when there is no room. Unpinned pages may move."""
+        grid = self._grid(band)
+        geometry = self.geometry
+        if self.used_bytes + grid.page_bytes > geometry.total_bytes - geometry.floor_bytes:
             return None
+        if (page := self._placement.hole(grid)) is None:
+            if (room := self._placement.make_room(grid)) is None:
+                return None
+            page, relocations = room
+            self._relocate(relocations, grid, page)
+        grid.take(page)
+        grid.pinned[page] = 1
+        self.used_bytes += grid.page_bytes
         self._generation += 1
         handle = Handle(self._generation)
-        self._pages[handle] = page
+        self._record(handle, grid, page)
         return handle
 
     def free(self, handle: Handle) -> None:
-        heapq.heappush(self._holes, self._page(handle))
-        del self._pages[handle]
+        grid, page = self._find(handle)
+        del self._handles[self._places.pop(handle)]
+        grid.release(page)
+        self.used_bytes -= grid.page_bytes
 
     def pin(self, handle: Handle) -> None:
         """A pinned page never moves, so its offset holds. It may be freed."""
-        self._page(handle)
+        grid, page = self._find(handle)
+        grid.pinned[page] = 1
 
     def unpin(self, handle: Handle) -> None:
-        self._page(handle)
+        grid, page = self._find(handle)
+        grid.pinned[page] = 0
 
     def could_make_room(self, band: int) -> bool:
-        """False if pinned pages leave the band no room, however many others are freed."""
-        return True
+        """Whether `allocate` would succeed once every unpinned page had been freed."""
+        grid = self._grid(band)
+        resume = self._last_unpinned[grid]
+        for page, stop in ((resume, grid.stop), (grid.start, resume)):
+            while (page := grid.pinned.find(0, page, stop)) >= 0:
+                if (span := grid.pinned_span(page)) is None:
+                    self._last_unpinned[grid] = page
+                    return True
+                page = span[1]
+        return False
 
     def offset(self, handle: Handle) -> int:
-        """The page's first byte in the buffer."""
-        return self._page(handle) * self._page_bytes
+        """The page's first byte in the buffer, which is a multiple of its size."""
+        grid, page = self._find(handle)
+        return page * grid.page_bytes
 
     def check_invariants(self) -> None:
-        accounted = sorted([*self._pages.values(), *self._holes])
-        if accounted != list(range(self._usable.start, self._frontier)):
-            raise PoolError("pages overlap or have leaked")
+        pages = sorted((self.offset(each), self._find(each)[0].page_bytes) for each in self._places)
+        starts = [*(offset for offset, _ in pages), self.geometry.total_bytes]
+        stops = [self.geometry.floor_bytes, *(offset + size for offset, size in pages)]
+        borders = self._placement.borders
+        rules = {
+            "pages are disjoint and in bounds": all(map(int.__le__, stops, starts)),
+            "used bytes are counted": self.used_bytes == sum(size for _, size in pages),
+            "handles match pages": self._handles == {p: h for h, p in self._places.items()},
+            "no page has leaked": len(pages) == sum(g.unused.bits.count(0) for g in self._grids),
+            "live pages are taken": not any(
+                grid.unused.bits[page] for grid, page in map(self._find, self._places)
+            ),
+            "bands keep the chain's order": borders == sorted(borders),
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise PoolError(f"the allocator's invariants are broken: {', '.join(broken)}")
+        for grid in self._grids:
+            grid.check_invariants()
 
-    def _page(self, handle: Handle) -> int:
+    def _relocate(self, relocations: list[Relocation], grid: Grid, page: int) -> None:
+        """Clears `page`. If a copy raises, each handle still names its own bytes."""
+        done: set[Relocation] = set()
         try:
-            return self._pages[handle]
+            for depth in sorted({each.depth for each in relocations}, reverse=True):
+                stage = [each for each in relocations if each.depth == depth]
+                self._copy(stage)
+                done.update(stage)
+        finally:
+            grid.release(page)
+            for each in relocations:
+                each.grid.release(each.source if each in done else each.destination)
+            for each in relocations:
+                each.grid.take(each.destination if each in done else each.source)
+
+    def _copy(self, stage: list[Relocation]) -> None:
+        sized = ((each, each.grid.page_bytes) for each in stage)
+        self._move([PageMove(r.source * size, r.destination * size, size) for r, size in sized])
+        for grid, source, destination, _ in stage:
+            self._record(self._handles.pop(self._place(grid, source)), grid, destination)
+            self.moved_bytes += grid.page_bytes
+
+    def _record(self, handle: Handle, grid: Grid, page: int) -> None:
+        place = self._places[handle] = self._place(grid, page)
+        self._handles[place] = handle
+
+    def _place(self, grid: Grid, page: int) -> int:
+        return page * len(self._chain) + grid.position
+
+    def _find(self, handle: Handle) -> tuple[Grid, int]:
+        try:
+            page, position = divmod(self._places[handle], len(self._chain))
         except KeyError:
             raise PoolError(f"handle {handle} is stale: its page was already freed") from None
+        return self._chain[position], page
+
+    def _grid(self, band: int) -> Grid:
+        if not 0 <= band < len(self._grids):
+            raise PoolError(f"the pool has no band {band}")
+        return self._grids[band]

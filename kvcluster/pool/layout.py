@@ -1,5 +1,6 @@
 """The pages that one rank of a model stores. A deployment holds one such layout."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
@@ -8,7 +9,17 @@ from kvcluster.keys.parallel import Rank
 from kvcluster.model.dtypes import ELEMENT_BYTES
 from kvcluster.model.groups import LayerGroup
 from kvcluster.model.spec import ModelSpec
-from kvcluster.pool.specs import MambaSpec, MHASpec, MLASpec, OpaqueSpec, Spec, StateShape
+from kvcluster.pool.specs import (
+    Direction,
+    MambaSpec,
+    MHASpec,
+    MLASpec,
+    OpaqueSpec,
+    Spec,
+    StateShape,
+)
+
+_END_ORDER = ("full", "mla", "window", "state")
 
 
 @dataclass(frozen=True)
@@ -33,7 +44,8 @@ class PageLayout:
         kinds = [group.kind for group in self.groups]
         names = [kind if kinds.count(kind) == 1 else f"{kind}-{n}" for n, kind in enumerate(kinds)]
         return tuple(
-            self._spec(name, group) for name, group in zip(names, self.groups, strict=True)
+            replace(self._spec(name, group), grows=grows)
+            for name, group, grows in zip(names, self.groups, _directions(kinds), strict=True)
         )
 
     def page_bytes(self, group: int) -> int:
@@ -77,6 +89,13 @@ class PageLayout:
             v_head_dim=group.v_head_dim,
             dtype=self.dtype,
         )
+
+
+def _directions(kinds: Sequence[str]) -> list[Direction]:
+    """Ends move least, so they go to the group with the most pages and that with the largest."""
+    order = sorted(range(len(kinds)), key=lambda n: _END_ORDER.index(kinds[n]))
+    ends: dict[int, Direction] = {order[-1]: "down", order[0]: "up"}  # a lone group grows up
+    return [ends.get(n, "float") for n in range(len(kinds))]
 
 
 def _require(field: str, ours: object, theirs: object) -> None:

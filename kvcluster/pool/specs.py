@@ -3,11 +3,14 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar, Literal
 
 from kvcluster.errors import PoolError
 from kvcluster.model.dtypes import ELEMENT_BYTES
 
 STORED_BYTES = ELEMENT_BYTES | {"uint8": 1}
+
+Direction = Literal["up", "down", "float"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +32,21 @@ class Plane:
 class _Spec:
     name: str
     layers: int
+    grows: Direction = "up"
+
+    directions: ClassVar[tuple[Direction, ...]] = ("up", "down", "float")
+    """What `grows` may be. A subclass may narrow it."""
 
     def __post_init__(self) -> None:
+        if self.grows not in self.directions:
+            raise PoolError(
+                f"sub-pool {self.name!r}: grows must be one of {', '.join(self.directions)} "
+                f"for {type(self).__name__}, not {self.grows!r}"
+            )
         if self.layers < 1:
             raise PoolError(f"sub-pool {self.name!r}: layers must be at least 1")
+        if not self.planes:
+            raise PoolError(f"sub-pool {self.name!r}: an entry needs at least one tensor")
         for plane in self.planes:
             if plane.dtype not in STORED_BYTES:
                 raise PoolError(f"sub-pool {self.name!r}: unknown dtype {plane.dtype!r}")

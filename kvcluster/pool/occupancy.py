@@ -1,0 +1,85 @@
+"""Which bytes of the buffer are taken, as each band sees them on its own grid of pages.
+
+small  | a | a |   | x | x | x |   |   |   |      a, B: live pages
+large  |    x    |    B    |         |            x: overlapped by another band's page
+"""
+
+from collections.abc import Iterator
+
+from kvcluster.errors import PoolError
+from kvcluster.pool.bitmap import Bitmap
+from kvcluster.pool.geometry import Band
+
+
+class Grid:
+    """One band's pages, by number."""
+
+    def __init__(self, band: Band, position: int) -> None:
+        self.position = position
+        """In the chain."""
+        self.page_bytes = band.page_bytes
+        self.start, self.stop = band.pages.start, band.pages.stop
+        self.others: list[Grid] = []
+        self.unused = Bitmap(self.stop)
+        """Pages that this band does not hold. Another band's may overlap them."""
+        self.vacant = Bitmap(self.stop)
+        """Pages that nothing overlaps."""
+        self.pinned = bytearray(self.stop)
+        self.unused.add(0, self.stop)
+        self.vacant.add(self.start, self.stop)
+
+    def inside(self, low: int, high: int) -> tuple[int, int]:
+        """The start and stop of the usable pages that lie wholly in a range of bytes."""
+        return max(-(-low // self.page_bytes), self.start), min(high // self.page_bytes, self.stop)
+
+    def take(self, page: int) -> None:
+        self.unused.bits[page] = self.vacant.bits[page] = 0
+        for other in self.others:
+            other.vacant.discard(*self._overlapped(page, other))
+
+    def release(self, page: int) -> None:
+        """If a page was taken on top of this one, `take` it again afterwards."""
+        self.unused.add(page, page + 1)
+        self.vacant.add(page, page + 1)
+        self.pinned[page] = 0
+        for other in self.others:
+            start, stop = self._overlapped(page, other)
+            if start < stop and not other.is_clear(start):
+                start += 1
+            if start < stop and not other.is_clear(stop - 1):
+                stop -= 1
+            other.vacant.add(start, stop)
+
+    def is_clear(self, page: int) -> bool:
+        for other in self.others:
+            if other.unused.bits.find(0, *self._overlapped(page, other)) >= 0:
+                return False
+        return bool(self.unused.bits[page])
+
+    def occupants(self, page: int) -> Iterator[tuple["Grid", int]]:
+        """The other bands' pages that overlap this one."""
+        for other in self.others:
+            for each in range(*self._overlapped(page, other)):
+                if not other.unused.bits[each]:
+                    yield other, each
+
+    def pinned_span(self, page: int) -> tuple[int, int] | None:
+        """The start and stop of a run of pages, this among them, that one pinned page rules out."""
+        if self.pinned[page]:
+            return page, page + 1
+        for other in self.others:
+            if (found := other.pinned.find(1, *self._overlapped(page, other))) >= 0:
+                return other._overlapped(found, self)
+        return None
+
+    def check_invariants(self) -> None:
+        for page in range(self.start, self.stop):
+            if self.vacant.bits[page] != self.is_clear(page):
+                raise PoolError(f"the page at {page * self.page_bytes} has leaked or is shared")
+            if self.pinned[page] and self.unused.bits[page]:
+                raise PoolError(f"the free page at {page * self.page_bytes} is pinned")
+
+    def _overlapped(self, page: int, other: "Grid") -> tuple[int, int]:
+        low = page * self.page_bytes
+        stop = -(-(low + self.page_bytes) // other.page_bytes)
+        return max(low // other.page_bytes, other.start), min(stop, other.stop)
