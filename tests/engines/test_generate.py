@@ -1,11 +1,10 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 from transformers import GenerationConfig
 
-from kvcluster import KVClusterError, Request
-from kvcluster.engines.transformers import Reuse, adapter
+from kvcluster import Hit, KVClusterError, Request
+from kvcluster.engines.transformers import Reuse
+from kvcluster.engines.transformers.caches import Contents
 from tests.builders import BLOCK, TINY_PAGE_BYTES, eventually
 from tests.engines.models import (
     CONFIGS,
@@ -107,7 +106,7 @@ def test_a_failed_load_gives_the_output_of_no_cache(attached, monkeypatch):
     def run_out_of_memory(*arguments):
         raise MemoryError
 
-    monkeypatch.setattr(adapter, "read_cache", run_out_of_memory)
+    monkeypatch.setattr(Contents, "make_room", run_out_of_memory)
     assert_identical(cached.generate(ids, **EXACT), model.generate(ids, **EXACT))
     assert cached.last_reuse == Reuse()
     assert cached.stats()["failed_loads.engine"] == 1
@@ -115,26 +114,11 @@ def test_a_failed_load_gives_the_output_of_no_cache(attached, monkeypatch):
 
 def test_a_page_that_is_lost_before_it_is_read_gives_the_output_of_no_cache(attached, monkeypatch):
     model, ids = build_model(), fresh_prompt(2 * BLOCK + 1)
-    cached, read_cache = attached(model), adapter.read_cache
+    cached = attached(model)
     cached.generate(ids, **EXACT)
-    lost = SimpleNamespace(read=lambda kv: 0)
-    monkeypatch.setattr(adapter, "read_cache", lambda hit, *rest: read_cache(lost, *rest))
+    monkeypatch.setattr(Hit, "read", lambda hit, kv: 0)
     assert_identical(cached.generate(ids, **EXACT), model.generate(ids, **EXACT))
     assert cached.last_reuse == Reuse()
-
-
-MLA = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "num_key_value_heads": 4}
-UNSERVED = {
-    "mistral caches 2 window": {"model_type": "mistral", "sliding_window": 8},
-    "deepseek_v3 caches 2 mla": {"model_type": "deepseek_v3", **MLA},
-    "lfm2 caches .*1 state": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
-}
-
-
-@pytest.mark.parametrize("message", UNSERVED)
-def test_a_cache_of_another_kind_is_refused_by_name(attached, message):
-    with pytest.raises(KVClusterError, match=message):
-        attached(build_model(**UNSERVED[message]))
 
 
 def test_closing_leaves_the_registry_and_generate_still_works(cluster, attached):

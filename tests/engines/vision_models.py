@@ -39,11 +39,12 @@ VISION_CONFIGS = {
 }
 
 
-def build_vision_model(kind, like=None):
+def build_vision_model(kind, like=None, **text_changes):
     torch.manual_seed(0)
     fields = {
         k: dict(v) if isinstance(v, dict) else v for k, v in VISION_CONFIGS[like or kind].items()
     }
+    fields["text_config"] |= text_changes
     config = AutoConfig.for_model(kind, **fields, initializer_range=0.2)
     config.image_token_id = IMAGE
     return AutoModelForImageTextToText.from_config(config, dtype=torch.float16).eval()

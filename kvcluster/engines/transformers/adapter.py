@@ -1,10 +1,8 @@
 """`generate`, with a load before it and a save after it."""
 
 import dataclasses
-import itertools
 import logging
 import threading
-import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,10 +11,11 @@ from typing import Any, Self
 import torch
 
 from kvcluster.client.cluster import Cluster
+from kvcluster.client.hit import Hit
 from kvcluster.client.worker import Worker
 from kvcluster.engines.transformers.binding import Binding
-from kvcluster.engines.transformers.caches import CACHE_ARGUMENT, empty_cache, first_row, read_cache
 from kvcluster.engines.transformers.calls import Call, read_call
+from kvcluster.engines.transformers.generation import Generation
 from kvcluster.engines.transformers.lora import LoraDigests
 from kvcluster.engines.transformers.model_state import require_plain_forward
 from kvcluster.engines.transformers.weights import Stamp, take_stamp
@@ -47,7 +46,8 @@ class Reuse:
 class CachedModel:
     """Made by `attach`. As safe from many threads as the model is."""
 
-    def __init__(self, model: Any, binding: Binding) -> None:
+    def __init__(self, model: Any, binding: Binding, *, layer_wise: bool) -> None:
+        self._layer_wise = layer_wise
         self._model = model
         self._binding = binding
         self._loras = LoraDigests(model)
@@ -74,11 +74,7 @@ class CachedModel:
             logger.warning("cannot key this call: %s", one_line(error))
             reason = "invalid"
         else:
-            since = time.monotonic()
-            cache, arguments = self._load(worker, call)
-            output = self._model.generate(**arguments, **{CACHE_ARGUMENT: cache})
-            self._save(worker, stamp, call, output, cache, since)
-            return output
+            return self._generate(worker, stamp, call)
         self._counters.add(f"uncacheable.{reason}")
         self._thread.reuse = Reuse(reason=reason)
         return self._model.generate(*args, **kwargs)
@@ -106,44 +102,31 @@ class CachedModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _load(self, worker: Worker, call: Call) -> tuple[Any, dict[str, Any]]:
-        """A cache, and the arguments that compute what it lacks."""
-        try:
-            with worker.hold(call.request) as hit:
-                tokens = call.images.resumable(hit.tokens, call.num_rows)
-                cache = read_cache(hit, tokens, self._model, worker, call.num_rows)
-            tokens = cache.get_seq_length()
-            arguments = call.resuming(self._model, tokens)
-            reuse = Reuse(tokens=tokens, pulled_bytes=hit.pulled_bytes if tokens else {})
-        except Exception as error:
-            self._count_failure("failed_loads", error)
-            cache, arguments, reuse = empty_cache(self._model), call.arguments, Reuse()
-        self._thread.reuse = dataclasses.replace(
-            reuse, weights=worker.model.weights, lora=call.request.lora
-        )
-        return cache, arguments
+    def _generate(self, worker: Worker, stamp: Stamp, call: Call) -> Any:
+        def report(hit: Hit | None, tokens: int) -> None:
+            self._thread.reuse = Reuse(
+                tokens=tokens,
+                pulled_bytes=hit.pulled_bytes if hit else {},
+                weights=worker.model.weights,
+                lora=call.request.lora,
+            )
 
-    def _save(
-        self, worker: Worker, stamp: Stamp, call: Call, output: Any, cache: Any, since: float
-    ) -> None:
-        try:
+        def require_unchanged() -> None:
             require_plain_forward(self._model)
             if not stamp.holds_for(take_stamp(self._model, stamp)):
                 raise RequestHashError("the weights changed during the call", "weights")
             if self._loras.current() != call.request.lora:
                 raise RequestHashError("the adapters changed during the call", "peft")
-            tokens = _tokens_to_save(call, output, worker.model)
-            worker.save(
-                dataclasses.replace(call.request, tokens=tokens), first_row(cache), since=since
-            )
-        except RequestHashError as error:
-            self._counters.add(f"failed_saves.{error.reason}")
-        except Exception as error:
-            self._count_failure("failed_saves", error)
 
-    def _count_failure(self, what: str, error: Exception) -> None:
-        self._counters.add(f"{what}.engine")
-        logger.warning("%s: %s", what.replace("_", " "), one_line(error))
+        return Generation(
+            self._model,
+            worker,
+            call,
+            layer_wise=self._layer_wise,
+            counters=self._counters,
+            report=report,
+            require_unchanged=require_unchanged,
+        ).run()
 
 
 def attach(
@@ -156,11 +139,13 @@ def attach(
     weights: str | None = None,
     endpoint: str | None = None,
     labels: Mapping[str, str] | None = None,
+    layer_wise: bool = False,
 ) -> CachedModel:
     """Registers a loaded model, with or without PEFT adapters, as a worker. It is not changed.
 
     `weights` is your version of the weights and config, in place of a digest that reads them
-    all. The other arguments are those of `Cluster.attach`.
+    all. With `layer_wise`, each layer is computed as soon as it has landed, and saved as soon as
+    it is computed. The other arguments are those of `Cluster.attach`.
     """
     if not all(hasattr(model, needed) for needed in ("generate", "config", "modules")):
         raise ModelError(
@@ -174,7 +159,7 @@ def attach(
                 name, node=node, shard=shard, model=spec, endpoint=endpoint, labels=labels
             )
 
-    return CachedModel(model, Binding(model, attach_worker, weights))
+    return CachedModel(model, Binding(model, attach_worker, weights), layer_wise=layer_wise)
 
 
 def _require_keyable(request: Request, spec: ModelSpec) -> None:
@@ -183,16 +168,3 @@ def _require_keyable(request: Request, spec: ModelSpec) -> None:
     covered = sum(length for item in request.media for _, length in item.runs)
     if sum(map(request.tokens.count, set(spec.placeholder_tokens))) > covered:
         raise RequestHashError("a placeholder token stands for no image", "placeholder")
-
-
-def _tokens_to_save(call: Call, output: Any, spec: ModelSpec) -> list[int]:
-    """The prompt, and what was generated as far as a later prompt would compute the same KV."""
-    prompt = list(call.request.tokens)
-    # Beams are reordered, so with several rows only the prompt is known to match the KV. Under
-    # M-RoPE, a token generated straight after an image gets another position than in a prompt.
-    if call.num_rows > 1 or prompt[-1] in spec.placeholder_tokens:
-        return prompt
-    sequences = output if isinstance(output, torch.Tensor) else output.sequences
-    generated = sequences[0, len(prompt) : -1].tolist()  # the last token was never fed back
-    text = itertools.takewhile(lambda token: token not in spec.placeholder_tokens, generated)
-    return [*prompt, *text][: spec.max_stable_tokens]

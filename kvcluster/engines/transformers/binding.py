@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvcluster.client.worker import Worker
-from kvcluster.engines.transformers.caches import require_supported
+from kvcluster.engines.transformers.support import require_supported
 from kvcluster.engines.transformers.weights import Stamp, digest_model, take_stamp
 from kvcluster.errors import ConfigError, RequestHashError, one_line
 from kvcluster.model.spec import ModelSpec

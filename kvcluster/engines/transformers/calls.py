@@ -54,11 +54,14 @@ class Call:
         if num_tokens and any("rope_deltas" in vars(module) for module in model.modules()):
             # Given a cache, an M-RoPE model offsets positions by what its previous call left
             # behind. Ask it for those of the whole prompt, as `generate` does without a cache.
-            arguments["position_ids"] = unwrap(model)[0]._prepare_position_ids_for_generation(
-                self.arguments["input_ids"],
-                {name: value for name, value in self.arguments.items() if name != "input_ids"},
-            )
+            arguments["position_ids"] = self.position_ids(model)
         return arguments
+
+    def position_ids(self, model: Any) -> Any:
+        """Of the whole prompt."""
+        others = {name: value for name, value in self.arguments.items() if name != "input_ids"}
+        base = unwrap(model)[0]
+        return base._prepare_position_ids_for_generation(self.arguments["input_ids"], others)
 
 
 def read_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], salt: object) -> Call:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,14 +34,17 @@ class Images:
 
     def without_first(self, num_tokens: int, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """`arguments`, less the inputs of the images within the first `num_tokens`."""
-        num_done = sum(item.runs[0][0] < num_tokens for item in self.media)
-        if not num_done:
+        if not self.media or num_tokens <= self.media[0].runs[0][0]:
             return dict(arguments)
-        names, left = self.parts[0].inputs, self.parts[num_done:]
-        kept = {name: value for name, value in arguments.items() if name not in names}
-        if left:
-            kept |= {name: torch.cat([x.inputs[name] for x in left], self.axis) for name in names}
-        return kept
+        kept = {k: v for k, v in arguments.items() if k not in self.parts[0].inputs}
+        return kept | self.within(num_tokens, math.inf)
+
+    def within(self, start: int, stop: float) -> dict[str, torch.Tensor]:
+        """The inputs of the images that begin in this range of tokens."""
+        pairs = zip(self.media, self.parts, strict=True)
+        found = [part.inputs for item, part in pairs if start <= item.runs[0][0] < stop]
+        names = found[0] if found else ()
+        return {name: torch.cat([each[name] for each in found], self.axis) for name in names}
 
 
 def image_arguments(model: Any) -> tuple[str, ...]:

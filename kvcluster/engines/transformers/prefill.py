@@ -1,0 +1,27 @@
+"""Computes part of a prompt into a cache, as `generate` would, and chooses no token."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from kvcluster.engines.transformers.base_model import unwrap
+from kvcluster.engines.transformers.caches import CACHE_ARGUMENT
+from kvcluster.engines.transformers.calls import Call
+
+
+@torch.no_grad()
+def prefill(model: Any, call: Call, cache: Any, start: int, stop: int) -> None:
+    """`cache` holds the first `start` tokens in one row. Neither end is inside an image."""
+    model = unwrap(model)[0]
+    accepted = inspect.signature(model.forward).parameters
+    inputs: dict[str, Any] = {CACHE_ARGUMENT: cache, "use_cache": True}
+    inputs |= call.images.within(start, stop)
+    for name in ("input_ids", "mm_token_type_ids"):
+        if name in call.arguments:
+            inputs[name] = call.arguments[name][:, start:stop]
+    if "position_ids" in accepted:
+        inputs["position_ids"] = call.position_ids(model)[..., start:stop]
+    if "logits_to_keep" in accepted:
+        inputs["logits_to_keep"] = 1
+    model(**{k: v.to(model.device) if torch.is_tensor(v) else v for k, v in inputs.items()})
