@@ -39,5 +39,20 @@ def keys(rounds: Rounds = 101, as_json: Json = False) -> None:
     run(rounds).show(as_json)
 
 
+@app.command()
+def pool(
+    size: Annotated[str, typer.Option(help="The pool's size. No such memory is taken.")] = "8GiB",
+    max_pages: Annotated[
+        int, typer.Option(min=200_000, help="In the largest timed pool.")
+    ] = 1_000_000,
+    rounds: Rounds = 7,
+    as_json: Json = False,
+) -> None:
+    """How full the pool stays as traffic shifts, beside fixed splits; and the cost of a page."""
+    from benchmarks.pool import run
+
+    run(size, max_pages, rounds).show(as_json)
+
+
 if __name__ == "__main__":
     main(app)

@@ -24,6 +24,7 @@ def check(path: Path, as_json: bool) -> None:
     report = config.model_dump(mode="json")
     if geometry := resolve_geometry(config, resolve_model(config)):
         bands = PoolGeometry.within(geometry.layout, config.pool.size).bands
+        # Windows and states are kept at a few boundaries only, so they do not set the capacity.
         growing = [
             band
             for band, group in zip(bands, geometry.layout.groups, strict=True)
@@ -36,11 +37,12 @@ def check(path: Path, as_json: bool) -> None:
             "weights": geometry.model.weights,
             "page_bytes": block_bytes,
             "tokens_per_shard": num_blocks * geometry.layout.block_size,
-            "sub_pools": {
+        }
+        if len(bands) > 1:
+            report["resolved"]["sub_pools"] = {
                 band.spec.name: {"grows": band.spec.grows, "page_bytes": band.page_bytes}
                 for band in bands
-            },
-        }
+            }
     print(json.dumps(report) if as_json else yaml.safe_dump(report, sort_keys=False).rstrip())
 
 
@@ -83,15 +85,18 @@ def _show(state: dict[str, Any], as_json: bool) -> None:
     console = Console(markup=False, emoji=False, highlight=False)  # users' names stay text
     model = state["model"] or "any model, until an engine attaches"
     console.print(f"{state['name']}: {model}; {state['index']} index", soft_wrap=True)
-    table = Table("Shard", "Used", "Pool", "Pages", "Leases", "Workers", box=None)
+    table = Table("Shard", "Used", "Pool", "Pages", "Leases", "Host tier", "Workers", box=None)
     for shard in state["shards"]:
         workers = [each["name"] for each in state["workers"] if shard["name"] in each["shards"]]
         sizes = map(format_size, (shard["used_bytes"], shard["pool_bytes"]))
+        host = shard["host"]
+        below = [format_size(host[key]) for key in ("used_bytes", "pool_bytes")] if host else []
         table.add_row(
             shard["name"],
             *sizes,
             str(shard["pages"]),
             str(shard["leases"]),
+            " of ".join(below) or "-",
             ", ".join(workers) or "-",
         )
     console.print(table)

@@ -47,11 +47,11 @@ class Allocator:
     def allocate(self, band: int) -> Handle | None:
         """A pinned page of the band, or None when there is no room. Unpinned pages may move."""
         grid = self._grid(band)
-        geometry = self.geometry
-        if self.used_bytes + grid.page_bytes > geometry.total_bytes - geometry.floor_bytes:
+        free_bytes = self.geometry.total_bytes - self.geometry.floor_bytes - self.used_bytes
+        if free_bytes < grid.page_bytes:
             return None
         if (page := self._placement.hole(grid)) is None:
-            if (room := self._placement.make_room(grid)) is None:
+            if (room := self._placement.make_room(grid, free_bytes)) is None:
                 return None
             page, relocations = room
             self._relocate(relocations, grid, page)
@@ -77,6 +77,7 @@ class Allocator:
     def unpin(self, handle: Handle) -> None:
         grid, page = self._find(handle)
         grid.pinned[page] = 0
+        self._placement.forget_failures()
 
     def could_make_room(self, band: int) -> bool:
         """Whether `allocate` would succeed once every unpinned page had been freed."""

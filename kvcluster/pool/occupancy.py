@@ -81,5 +81,7 @@ class Grid:
 
     def _overlapped(self, page: int, other: "Grid") -> tuple[int, int]:
         low = page * self.page_bytes
-        stop = -(-(low + self.page_bytes) // other.page_bytes)
-        return max(low // other.page_bytes, other.start), min(stop, other.stop)
+        start, stop = low // other.page_bytes, -(-(low + self.page_bytes) // other.page_bytes)
+        if other.start <= start and stop <= other.stop:  # the common case, on the hottest path
+            return start, stop
+        return max(start, other.start), min(stop, other.stop)

@@ -17,6 +17,8 @@ MAX_PINS_PASSED = 256
 """In one search for a page to clear."""
 MAX_TRIES = 16
 """Pages that one allocation may try to clear and give up on."""
+RETRIES_PER_PAGE = 16
+"""After a failed search, the next waits until one such part of the largest page has been freed."""
 
 
 class Relocation(NamedTuple):
@@ -36,18 +38,31 @@ class Placement:
         self._relocations: list[Relocation] = []
         self._leaving: dict[tuple[Grid, int], int] = {}
         self._tries_left = 0
+        self._free_bytes = 0
+        self._retry_step = max(grid.page_bytes for grid in chain) // RETRIES_PER_PAGE
+        self._retry_at: dict[Grid, int] = {}
 
     def hole(self, grid: Grid) -> int | None:
         """The vacant page between the band's borders that is nearest to its end of the buffer."""
         return grid.vacant.find(*self._home(grid), highest=self._grows_down(grid))
 
-    def make_room(self, grid: Grid) -> tuple[int, list[Relocation]] | None:
+    def make_room(self, grid: Grid, free_bytes: int) -> tuple[int, list[Relocation]] | None:
         """Takes a page and the relocations' destinations. Their sources are left taken."""
-        self._tries_left = MAX_TRIES
+        self._free_bytes = free_bytes
+        # The store asks again after each small eviction, and a failed search is costly.
+        tries = self._tries_left = MAX_TRIES if free_bytes >= self._retry_at.get(grid, 0) else 0
+        if not tries and grid.vacant.find(grid.start, grid.stop) is None:
+            return None
         page = self._place(grid, depth=0, steps=(-1, 1))
         relocations = self._relocations
+        if self._tries_left < tries and not relocations:
+            self._retry_at[grid] = free_bytes + self._retry_step
         self._taken, self._relocations, self._leaving = [], [], {}
         return None if page is None else (page, relocations)
+
+    def forget_failures(self) -> None:
+        """Call it when a pin ends, since that page may have been what stood in the way."""
+        self._retry_at.clear()
 
     def _place(self, grid: Grid, depth: int, steps: Sequence[int]) -> int | None:
         page = self.hole(grid)
@@ -95,6 +110,8 @@ class Placement:
 
     def _may_move(self, occupants: list[tuple[Grid, int]], depth: int) -> bool:
         """No page moves twice, and one that is already leaving must be gone in time."""
+        if any(other.page_bytes > self._free_bytes for other, _ in occupants):
+            return False
         in_time = all(self._leaving.get(each, depth) >= depth for each in occupants)
         return in_time and set(occupants).isdisjoint(self._taken)
 
