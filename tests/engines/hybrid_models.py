@@ -64,9 +64,18 @@ REFUSED = {
 
 def build_hybrid(kind):
     fields = copy.deepcopy((SERVED | REFUSED)[kind])
-    return build_model(
-        dtype=torch.float32, model_type=kind, initializer_range=0.1, pad_token_id=0, **fields
+    model = build_model(
+        dtype=torch.float32, model_type=kind, initializer_range=0.1, pad_token_id=None, **fields
     )
+    # As initialised, a state fades so fast that losing it would hardly move the logits.
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.fill_(-4)
+        elif name.endswith("dt_bias"):
+            weight.data.fill_(-1)
+        elif name.endswith("conv1d.weight"):
+            weight.data.normal_(std=0.5)
+    return model
 
 
 def spec_of(model):
