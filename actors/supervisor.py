@@ -14,6 +14,7 @@ from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.rpc.calls import serve
 from kvcluster.rpc.sockets import Acceptor
 from kvcluster.shard.api import ControlApi
+from kvcluster.shard.contents import host_geometry
 from kvcluster.shard.placement import Node, number_nodes, place, select_nodes
 from kvcluster.store.invalidation import Selector
 from kvcluster_actors.calls import find_actor, result
@@ -82,6 +83,8 @@ class Supervisor:
         with self._lock:
             if self._geometry is None:
                 PoolGeometry.within(proposed.layout, self._config.pool.size)
+                if host_bytes := self._config.pool.host_size:
+                    host_geometry(proposed.layout, host_bytes)
                 self._geometry = proposed
             return self._geometry
 

@@ -20,14 +20,22 @@ from tests.builders import eventually, tiny_model
 
 class InProcessCluster(Cluster):
     def __init__(
-        self, redis_url, nodes=2, pool_bytes=1 << 20, model=None, timeouts=None, **settings
+        self,
+        redis_url,
+        nodes=2,
+        pool_bytes=1 << 20,
+        model=None,
+        timeouts=None,
+        host_bytes=None,
+        one_node=False,
+        **settings,
     ):
         model = model or tiny_model()
         self.config = load_config(
             {
                 "name": uuid.uuid4().hex,
                 "redis_url": redis_url,
-                "pool": {"size": pool_bytes},
+                "pool": {"size": pool_bytes, "host_size": host_bytes},
                 # A busy test machine must not look like an outage.
                 "timeouts": {"index_s": 5, "call_s": 10, "heartbeat_s": 0.25} | (timeouts or {}),
                 **settings,
@@ -44,27 +52,32 @@ class InProcessCluster(Cluster):
         self.geometry = resolve_geometry(self.config, model)
         self.before_peer_call = lambda method, *arguments: None
         self.shards = {}
+        self._one_node = one_node
         for node in range(nodes):
             self.start(node)
 
     def start(self, node):
-        placement = Placement(node=node, node_id=f"{node:08x}", slot=0, gpu=None)
+        placement = Placement(
+            node=node, node_id=f"{0 if self._one_node else node:08x}", slot=0, gpu=None
+        )
         shard = Shard(
             self.config, placement, "127.0.0.1", "", self._find_peer, lambda _: self.geometry
         )
-        shard.adopt(self.geometry)
         self.shards[node] = shard
+        shard.adopt(self.geometry)
         eventually(lambda: shard.publisher.failure is None)
 
     def stop(self, node):
         shard = self.shards.pop(node)
-        with shard.contents as store:
-            store.check_invariants()
+        for store in shard.contents.stores:
+            with shard.contents:
+                store.check_invariants()
         shard.close()
 
     def leases(self, node):
-        with self.shards[node].contents as store:
-            return store.num_leases
+        contents = self.shards[node].contents
+        with contents:
+            return sum(store.num_leases for store in contents.stores)
 
     def counters(self, node):
         return self.shards[node].describe().stats.counters

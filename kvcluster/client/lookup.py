@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from kvcluster.errors import RequestHashError
 from kvcluster.index.directory import Directory, Members
-from kvcluster.index.interface import Entry
+from kvcluster.index.interface import Entry, Tier
 from kvcluster.index.records import Profile
 from kvcluster.keys.hasher import BlockHasher, BlockHashes
 from kvcluster.keys.request import Request
@@ -23,7 +23,7 @@ class Holder:
     shard: str
     node: int
     tier: str
-    """`gpu` or `host`."""
+    """`gpu` or `host`. A block that a shard has in both counts only as `gpu`."""
     tokens: int
     """How many of the cached tokens it has pages for."""
     workers: tuple[str, ...]
@@ -75,7 +75,7 @@ def _look_up_in(directory: Directory, profile: Profile, request: Request) -> Loo
     members, num_blocks, runs = _find(directory, hashes, dict(profile.slices))
     blocks_held: Counter[tuple[bytes, str]] = Counter()
     for entries, length in runs:
-        for place in {(entry.incarnation, entry.tier.name.lower()) for entry in entries}:
+        for place in _places(entries):
             blocks_held[place] += length
     holders = (
         Holder(
@@ -90,6 +90,17 @@ def _look_up_in(directory: Directory, profile: Profile, request: Request) -> Loo
     )
     ordered = sorted(holders, key=lambda holder: (-holder.tokens, holder.shard))
     return Lookup(tokens=num_blocks * block_size, holders=tuple(ordered))
+
+
+def _places(entries: Collection[Entry]) -> list[tuple[bytes, str]]:
+    """For each shard with some of a block, the slowest tier that a load of it would read."""
+    fastest: dict[tuple[bytes, bytes], Tier] = {}
+    for incarnation, tag, tier in entries:
+        fastest[incarnation, tag] = min(tier, fastest.get((incarnation, tag), tier))
+    slowest: dict[bytes, Tier] = {}
+    for (incarnation, _), tier in fastest.items():
+        slowest[incarnation] = max(tier, slowest.get(incarnation, tier))
+    return [(incarnation, tier.label) for incarnation, tier in slowest.items()]
 
 
 def _find(

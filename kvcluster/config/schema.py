@@ -78,6 +78,7 @@ class _Section(BaseModel):
 
 class PoolConfig(_Section):
     size: Size = 1 << 30
+    host_size: Size | None = None
     device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_lower_case)] = "auto"
 
 

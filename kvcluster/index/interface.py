@@ -16,6 +16,13 @@ INCARNATION_BYTES = 8
 class Tier(IntEnum):
     GPU = 0
     HOST = 1
+    """The pool of a shard without a GPU."""
+    BELOW = 2
+    """The host tier under a pool of either kind."""
+
+    @property
+    def label(self) -> str:
+        return "gpu" if self is Tier.GPU else "host"
 
 
 class Entry(NamedTuple):

@@ -1,6 +1,6 @@
 """What a shard says about itself in the registry."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 import xxhash
@@ -65,6 +65,15 @@ class RankRecord:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HostTierStats:
+    pool_bytes: int
+    used_bytes: int
+    pages: int
+    leases: int
+    sub_pools: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
 class ShardStats:
     pool_bytes: int
     used_bytes: int
@@ -72,6 +81,9 @@ class ShardStats:
     leases: int
     nccl_links: int
     counters: dict[str, int]
+    sub_pools: dict[str, int] = field(default_factory=dict)
+    """The bytes of stored pages, by sub-pool."""
+    host: HostTierStats | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

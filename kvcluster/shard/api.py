@@ -35,7 +35,7 @@ class Held:
     shared_blocks: int = 0
     """How far earlier prompts went along with this one, even if no state was kept there."""
     pulled_bytes: dict[str, int] = field(default_factory=dict)
-    """By transport."""
+    """By transport, or as `host` for those from this shard's host tier."""
     failure: str | None = None
     """Why the hit may be shorter than the cluster's contents allow."""
 
@@ -86,6 +86,8 @@ class Offer:
     """Good for one transfer. Empty if nothing is offered."""
     offsets: list[int | None]
     """For each wanted page. The ticket is for those that the owner has, in order."""
+    tcp_only: bool = False
+    """Some are in the owner's host tier, which no mapping and no NCCL link reaches."""
 
 
 class PeerApi(LinkPeer, Protocol):
@@ -95,7 +97,7 @@ class PeerApi(LinkPeer, Protocol):
         """Leases pages for a pull. `wanted` are positions in `keys`, the whole chain so far."""
 
     def confirm(self, incarnation: bytes, keys: list[bytes]) -> list[bool]:
-        """Whether it has each page now. It leases none."""
+        """Whether it has each page now, in either tier. It leases none."""
 
     def settle(self, ticket: bytes) -> bool:
         """Ends an offer's lease. True if it held until now."""

@@ -1,57 +1,128 @@
-"""A shard's store behind its lock."""
+"""A shard's stores behind their lock."""
 
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, cast
 
-from kvcluster.errors import UnavailableError
+from kvcluster.errors import PoolError, UnavailableError
 from kvcluster.index.records import Geometry
 from kvcluster.keys.ranks import group_of
 from kvcluster.pool.allocator import Allocator, PageMove
 from kvcluster.pool.geometry import PoolGeometry
+from kvcluster.pool.layout import PageLayout
 from kvcluster.shard.api import Chain
+from kvcluster.store.demotion import Demotion, Demotions
 from kvcluster.store.invalidation import Fences, Selector
 from kvcluster.store.records import LeaseId
-from kvcluster.store.store import Store
+from kvcluster.store.store import EvictionRefusedError, Store
 from kvcluster.transfer.extents import Extent
+from kvcluster.transfer.host_memory import HostBuffer
 from kvcluster.transfer.mapping import PoolMemory
 
 
-class Contents:
-    """`with contents as store:` holds the lock. Never do I/O inside it."""
+def host_geometry(layout: PageLayout, num_bytes: int) -> PoolGeometry:
+    try:
+        return PoolGeometry.within(layout, num_bytes)
+    except PoolError as error:
+        raise PoolError(f"pool.host_size: {error}") from None
 
-    def __init__(self, memory: PoolMemory) -> None:
-        self._memory = memory
+
+class Contents:
+    """`with contents as store:` holds the lock, for both tiers. Never do I/O inside it."""
+
+    def __init__(
+        self, memory: PoolMemory, host: HostBuffer | None = None, patience_s: float = 0.0
+    ) -> None:
+        """`patience_s` is how long a reservation may wait for its victims to reach `host`."""
+        self.pool_bytes = memory.num_bytes
         self.geometry: Geometry | None = None
+        self.stores: list[Store] = []
+        """The pool's, then the host tier's if there is one. Empty until there is a geometry."""
+        self.demotions: Demotions | None = None
+        self.nudge = threading.Event()
+        """Set when there may be pages to demote."""
+        self._memory = memory
+        self._host = host
+        self._patience_s = patience_s
         self._lock = threading.RLock()
-        self._store: Store | None = None
+        self._demoted = threading.Condition(self._lock)
+        self._wanted_bytes: dict[LeaseId, int] = {}
+        self._copying_since: float | None = None
+        self._num_rounds = self._num_fruitless = 0
         self._page_bytes: list[int] = []
         self._fences = Fences(time.monotonic)
 
     def adopt(self, geometry: Geometry) -> None:
         """Lays the pool out, the first time that it is called."""
         with self._lock:
-            if self.geometry is None:
-                pool = PoolGeometry.within(geometry.layout, self._memory.num_bytes)
-                self._page_bytes = [band.page_bytes for band in pool.bands]
-                self._store = Store(Allocator(pool, self._move), time.monotonic)
-                self.geometry = geometry
+            if self.geometry is not None:
+                return
+            pool = PoolGeometry.within(geometry.layout, self._memory.num_bytes)
+            stores = [_store_in(self._memory, pool)]
+            if self._host is not None:
+                below = host_geometry(geometry.layout, self._host.num_bytes)
+                stores.append(_store_in(self._host, below))
+                self.demotions = Demotions(*stores)
+            self._page_bytes = [band.page_bytes for band in pool.bands]
+            self.stores, self.geometry = stores, geometry
 
     def reserve(
-        self, lease_id: LeaseId, keys: list[bytes], chain: Chain, *, even_if_present: bool = False
+        self,
+        lease_id: LeaseId,
+        keys: list[bytes],
+        chain: Chain,
+        *,
+        even_if_present: bool = False,
+        check: Callable[[], object] = lambda: None,
     ) -> dict[int, int] | None:
-        """`Store.reserve`, or None if an invalidation has voided the chain's load or save."""
+        """`Store.reserve`, or None if an invalidation has voided the chain's load or save.
+
+        It lets go of the lock while it waits for a demotion. `check` runs after each wait.
+        """
+        deadline = time.monotonic() + self._patience_s
         with self as store:
-            if not self._fences.admit(chain.origin, chain.began_at):
+            below = self.stores[1] if self.demotions else None
+            while True:
+                check()
+                if not self._fences.admit(chain.origin, chain.began_at):
+                    return None
+                try:
+                    return store.reserve(
+                        lease_id, keys, chain.origin, even_if_present=even_if_present, spare=below
+                    )
+                except EvictionRefusedError as refusal:
+                    if not self._await_demotion(lease_id, refusal.num_bytes, deadline):
+                        below = None
+
+    def begin_demotion(self) -> Demotion | None:
+        with self._lock:
+            if self.demotions is None:
                 return None
-            return store.reserve(lease_id, keys, chain.origin, even_if_present=even_if_present)
+            demotion = self.demotions.begin(sum(self._wanted_bytes.values()))
+            if demotion is None:
+                self._end_round(fruitless=self.demotions.is_blocked)
+            else:
+                self._copying_since = time.monotonic()
+            return demotion
+
+    def end_demotion(self, copied: bool) -> bool:
+        with self._lock:
+            self._copying_since = None
+            self._end_round(fruitless=not copied)
+            return self.demotions is not None and self.demotions.end(copied)
+
+    def has(self, keys: Sequence[bytes]) -> list[bool]:
+        """In either tier."""
+        with self._lock:
+            return list(map(any, zip(*(store.has(keys) for store in self.stores), strict=True)))
 
     def invalidate(self, selector: Selector, token: bytes, hold_s: float) -> int:
         """Drops matching pages, and takes no more for `hold_s` or until `token` comes again."""
         with self._lock:
             self._fences.set(selector, token, hold_s)
-            return 0 if self._store is None else self._store.invalidate(selector)
+            return len({key for store in self.stores for key in store.invalidate(selector)})
 
     def extents(self, keys: Iterable[bytes], offsets: Iterable[int]) -> list[Extent]:
         sizes = self._page_bytes
@@ -59,16 +130,37 @@ class Contents:
             Extent(offset, sizes[group_of(key)]) for key, offset in zip(keys, offsets, strict=True)
         ]
 
-    def _move(self, moves: Sequence[PageMove]) -> None:
-        source = [Extent(move.source, move.size) for move in moves]
-        destination = [Extent(move.destination, move.size) for move in moves]
-        self._memory.copy_from(cast(Any, self._memory), source, destination)
+    def _await_demotion(self, lease_id: LeaseId, num_bytes: int, deadline: float) -> bool:
+        """False if waiting is of no use: time is up, or the host tier takes nothing."""
+        if self._copying_since is not None:  # a stuck copy delays only those that came early
+            deadline = min(deadline, self._copying_since + self._patience_s)
+        rounds, fruitless = self._num_rounds, self._num_fruitless
+        self._wanted_bytes[lease_id] = num_bytes
+        self.nudge.set()
+        self._demoted.wait_for(lambda: self._num_rounds > rounds, deadline - time.monotonic())
+        self._wanted_bytes.pop(lease_id, None)
+        return self._num_fruitless == fruitless and time.monotonic() < deadline
+
+    def _end_round(self, fruitless: bool) -> None:
+        self._num_rounds += 1
+        self._num_fruitless += fruitless
+        self._demoted.notify_all()
 
     def __enter__(self) -> Store:
-        if self._store is None:
+        if not self.stores:
             raise UnavailableError("the shard has no page geometry yet")
         self._lock.acquire()
-        return self._store
+        return self.stores[0]
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
+
+
+def _store_in(memory: PoolMemory | HostBuffer, geometry: PoolGeometry) -> Store:
+    return Store(Allocator(geometry, partial(_move, memory)), time.monotonic)
+
+
+def _move(memory: PoolMemory | HostBuffer, moves: Sequence[PageMove]) -> None:
+    source = [Extent(move.source, move.size) for move in moves]
+    destination = [Extent(move.destination, move.size) for move in moves]
+    memory.copy_from(cast(Any, memory), source, destination)

@@ -8,6 +8,7 @@ from kvcluster.errors import DeviceStuckError, TransferError, UnavailableError
 from kvcluster.shard.api import Offer
 from kvcluster.shard.contents import Contents
 from kvcluster.store.records import LeaseId
+from kvcluster.store.store import Store
 from kvcluster.transfer.extents import Extent
 from kvcluster.transfer.nccl_links import NcclLinks
 from kvcluster.transfer.tcp import TICKET_BYTES
@@ -31,13 +32,23 @@ class Lender:
         self._links = links
         self._lease_s = lease_s
         self._unredeemed: dict[bytes, _Loan] = {}
+        self._leased_in: dict[bytes, list[Store]] = {}
 
     def offer(self, incarnation: bytes, keys: list[bytes], wanted: list[int]) -> Offer:
         self._require(incarnation)
         ticket = secrets.token_bytes(TICKET_BYTES)
-        with self._contents as store:
+        found: list[int | None] = [None] * len(keys)
+        base = self._contents.pool_bytes
+        with self._contents:
+            leased_in = self._leased_in[ticket] = []
             # The whole chain is leased, so that its tail does not become fresher than its head.
-            found = store.pin(LeaseId(ticket, 0), keys, self._lease_s)
+            for store, start in zip(self._contents.stores, (0, base), strict=False):
+                own = store.pin(LeaseId(ticket, 0), keys, self._lease_s)
+                if any(offset is not None for offset in own):
+                    leased_in.append(store)
+                for position, offset in enumerate(own):
+                    if offset is not None and found[position] is None:
+                        found[position] = start + offset
         offsets = [found[position] for position in wanted]
         lent = {
             keys[p]: offset for p, offset in zip(wanted, offsets, strict=True) if offset is not None
@@ -48,12 +59,12 @@ class Lender:
         self._unredeemed[ticket] = _Loan(
             list(lent), list(lent.values()), time.monotonic() + self._lease_s
         )
-        return Offer(ticket, offsets)
+        return Offer(ticket, offsets, tcp_only=max(lent.values()) >= base)
 
     def confirm(self, incarnation: bytes, keys: list[bytes]) -> list[bool]:
         self._require(incarnation)
-        with self._contents as store:
-            return store.has(keys)
+        with self._contents:
+            return self._contents.has(keys)
 
     def redeem(self, ticket: bytes, num_pages: int) -> tuple[list[bytes], list[Extent]] | None:
         loan = self._unredeemed.pop(ticket, None)
@@ -67,8 +78,9 @@ class Lender:
 
     def settle(self, ticket: bytes) -> bool:
         self._unredeemed.pop(ticket, None)
-        with self._contents as store:
-            return store.release(LeaseId(ticket, 0))
+        with self._contents:
+            held = [each.release(LeaseId(ticket, 0)) for each in self._leased_in.pop(ticket, ())]
+        return bool(held) and all(held)
 
     def expire(self) -> None:
         for ticket, loan in list(self._unredeemed.items()):
@@ -91,6 +103,9 @@ class Lender:
         loan = self.redeem(ticket, sum(runs))
         if loan is None or self._links is None:
             raise TransferError("the owner refused the ticket", "ticket")
+        if any(page.offset >= self._contents.pool_bytes for page in loan[1]):
+            self.settle(ticket)
+            raise TransferError("NCCL cannot send from the host tier", "ticket")
         try:
             sums = self._links.send(token, caller, *loan, runs, timeout_s)
         except DeviceStuckError as error:  # stuck here, which puts no page of the caller's at risk

@@ -1,8 +1,10 @@
 """Finds a chain's longest hit, and brings this rank's pages of it into this shard."""
 
 import contextlib
+import math
 import time
 from collections import Counter
+from itertools import takewhile
 from typing import cast
 
 from kvcluster.config.schema import Timeouts
@@ -10,6 +12,7 @@ from kvcluster.errors import KVClusterError
 from kvcluster.index.directory import Directory
 from kvcluster.shard.api import Chain, Held
 from kvcluster.shard.contents import Contents
+from kvcluster.shard.promoter import Promoted, Promoter
 from kvcluster.shard.puller import Pull, Puller
 from kvcluster.shard.reader import Reader
 from kvcluster.shard.survey import Cell, Survey
@@ -24,12 +27,14 @@ class Loader:
         contents: Contents,
         directory: Directory,
         puller: Puller,
+        promoter: Promoter | None,
         timeouts: Timeouts,
     ) -> None:
         self._incarnation = incarnation
         self._contents = contents
         self._directory = directory
         self._puller = puller
+        self._promoter = promoter
         self._timeouts = timeouts
 
     def hold(self, lease_id: LeaseId, reader: Reader, chain: Chain) -> Held:
@@ -40,11 +45,25 @@ class Loader:
         failure = self._explore(survey)
         hoped, shared_blocks = survey.hit(), survey.shared_blocks()
         pulled: Counter[str] = Counter()
-        with contextlib.ExitStack() as landed:  # what is pulled stays until the hit is leased
+        # What is pulled stays until the hit is leased, and what is promoted until the next turn.
+        with contextlib.ExitStack() as landed, contextlib.ExitStack() as raised:
+            promoter = self._promoter
+            below = landed.enter_context(promoter.lease()) if promoter else None
             while True:
-                boundary, cells, offsets = self._lease(lease_id, survey)
+                boundary, cells, offsets = self._lease(lease_id, below, survey)
+                raised.close()
                 # The other ranks' pages first: there is no point in pulling past their end.
                 theirs = survey.unsettled(survey.cells(boundary, own=False))
+                # In chain order, wherever they are, since a small pool may take only the head.
+                absent = (cell for cell, at in zip(cells, offsets, strict=True) if at is None)
+                if promoter and not theirs and (wanted := list(takewhile(survey.is_here, absent))):
+                    promoted = raised.enter_context(
+                        promoter.promote(survey.keys(wanted), chain, deadline)
+                    )
+                    pulled += Counter(host=promoted.num_bytes)
+                    failure = promoted.failure or failure
+                    _narrow(survey, wanted, promoted, deadline)
+                    continue
                 if not (claims := theirs or survey.unsettled(cells)):
                     break
                 owner, wanted = self._puller.choose(survey.shards, claims)
@@ -76,8 +95,8 @@ class Loader:
         )
 
     def _explore(self, survey: Survey) -> str | None:
-        with self._contents as store:
-            survey.look_here(store)
+        with self._contents:
+            survey.look_here(self._contents.stores)
         try:
             survey.ask_index(self._directory)
         except KVClusterError:
@@ -85,13 +104,25 @@ class Loader:
             return "index"
         return None
 
-    def _lease(self, lease_id: LeaseId, survey: Survey) -> tuple[int, list[Cell], list[int | None]]:
-        """The hit as it now looks, this rank's cells of it, and the offsets of those here."""
+    def _lease(
+        self, lease_id: LeaseId, below: LeaseId | None, survey: Survey
+    ) -> tuple[int, list[Cell], list[int | None]]:
+        """The hit as it now looks, this rank's cells of it, and their offsets in the pool."""
         with self._contents as store:
-            survey.look_here(store)
+            survey.look_here(self._contents.stores)
             boundary = survey.hit()
             cells = survey.cells(boundary, own=True)
-            return boundary, cells, store.pin(lease_id, survey.keys(cells), self._timeouts.lease_s)
+            keys = survey.keys(cells)
+            if below is not None:  # or making room for the head could push the tail out
+                self._contents.stores[1].pin(below, keys, math.inf)
+            return boundary, cells, store.pin(lease_id, keys, self._timeouts.lease_s)
+
+
+def _narrow(survey: Survey, wanted: list[Cell], promoted: Promoted, deadline: float) -> None:
+    if promoted.failure == "pool_full":  # a shorter hit may need other states and window tails
+        survey.end_at(wanted[promoted.num_pages][0])
+    if promoted.failure not in (None, "pool_full") or time.monotonic() > deadline:
+        survey.stop_promoting()
 
 
 def _pull_of(survey: Survey, cells: list[Cell], wanted: list[Cell], chain: Chain) -> Pull:

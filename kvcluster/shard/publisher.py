@@ -41,7 +41,7 @@ class Publisher:
         self._counters = counters
         record = describe()
         self._name, self._incarnation = record.name, record.incarnation
-        self._tier = Tier.GPU if record.placement.gpu else Tier.HOST
+        self._tiers = (Tier.GPU if record.placement.gpu else Tier.HOST, Tier.BELOW)
         self._applied = 0
         self._backlog: deque[Batch] = deque()
         self._changed = threading.Condition()
@@ -130,15 +130,16 @@ class Publisher:
     def _enqueue(self, everything: bool) -> None:
         if self._contents.geometry is None:
             return
-        with self._contents as store:
-            changes = iter(store.drain_changes(everything).items())
-        while some := list(islice(changes, _BATCH_KEYS)):
-            added = [key for key, present in some if present]
-            removed = [key for key, present in some if not present]
-            number = self._applied + len(self._backlog) + 1
-            self._backlog.append(
-                Batch(number=number, tier=self._tier, added=added, removed=removed)
-            )
+        with self._contents:
+            drained = [store.drain_changes(everything) for store in self._contents.stores]
+        # The host tier first, so that a demoted page is listed there before it leaves the pool.
+        for tier, own in reversed(list(zip(self._tiers, drained, strict=False))):
+            changes = iter(own.items())
+            while some := list(islice(changes, _BATCH_KEYS)):
+                added = [key for key, present in some if present]
+                removed = [key for key, present in some if not present]
+                number = self._applied + len(self._backlog) + 1
+                self._backlog.append(Batch(number=number, tier=tier, added=added, removed=removed))
 
     def _set_failure(self, failure: str | None) -> None:
         if failure and not self.failure:

@@ -147,6 +147,7 @@ class Puller:
             source=self._contents.extents(keys, map(offered.__getitem__, keys)),
             destination=self._contents.extents(keys, reserved.values()),
             deadline=deadline,
+            tcp_only=offer.tcp_only,
         )
         try:
             transport = self._transports.run(move)

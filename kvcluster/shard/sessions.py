@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from kvcluster.errors import UnavailableError
 from kvcluster.index.records import Geometry, Profile, RankRecord
@@ -60,10 +61,9 @@ class Roster:
     def stored_profiles(self) -> tuple[Profile, ...]:
         if self._contents.geometry is None:
             return ()
-        with self._lock, self._contents as store:
-            stored = tuple(
-                p for p, digest in self._profiles.items() if digest in store.pages_by_namespace
-            )
+        with self._lock, self._contents:
+            present = {each for store in self._contents.stores for each in store.pages_by_namespace}
+            stored = tuple(p for p, digest in self._profiles.items() if digest in present)
             kept = {*stored, *(each.reader.rank.profile for each in self._sessions.values())}
             self._profiles = {p: digest for p, digest in self._profiles.items() if p in kept}
         return stored
@@ -128,16 +128,21 @@ class EngineService:
     ) -> Reserved:
         rows = self._roster.hear(session).own_keys(chain.block_hashes)
         keys = [rows[row][block] for block, row in pages]
+        # Again under the lock: a reservation made after its owner's exit would never end.
+        check = partial(self._roster.hear, session)
         with self._contents as store:
-            # Again under the lock: a reservation made after its owner's exit would never end.
-            self._roster.hear(session)
-            offsets = self._contents.reserve(LeaseId(session, lease), keys, chain) or {}
+            # A page that is only below is written again. That is faster than promoting it, needs
+            # no demotion later, and keeps the new tail from outliving it.
+            offsets = (
+                self._contents.reserve(LeaseId(session, lease), keys, chain, check=check) or {}
+            )
             lacking = (n for n, key in enumerate(keys) if n not in offsets and key not in store)
             return Reserved(offsets, next(lacking, len(keys)))
 
     def commit(self, session: bytes, lease: int) -> bool:
         with self._contents as store:
             committed = store.commit(LeaseId(session, lease))
+        self._contents.nudge.set()
         self._publisher.sync(wait=True)
         return committed
 
@@ -147,4 +152,6 @@ class EngineService:
 
     def release(self, session: bytes, lease: int) -> bool:
         with self._contents as store:
-            return store.release(LeaseId(session, lease))
+            held = store.release(LeaseId(session, lease))
+        self._contents.nudge.set()
+        return held

@@ -6,24 +6,29 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from kvcluster.config.schema import Config
 from kvcluster.errors import KVClusterError, TransferError
 from kvcluster.index.directory import Directory
 from kvcluster.index.interface import INCARNATION_BYTES
 from kvcluster.index.opening import open_index
-from kvcluster.index.records import Geometry, Placement, ShardRecord, ShardStats
+from kvcluster.index.records import Geometry, HostTierStats, Placement, ShardRecord, ShardStats
 from kvcluster.metrics.counters import Counters
 from kvcluster.rpc.calls import serve
 from kvcluster.shard.api import EngineApi
 from kvcluster.shard.contents import Contents
+from kvcluster.shard.demoter import Demoter
 from kvcluster.shard.lender import Lender
 from kvcluster.shard.loader import Loader
+from kvcluster.shard.promoter import Promoter
 from kvcluster.shard.publisher import Publisher
 from kvcluster.shard.puller import PeerFinder, Puller
 from kvcluster.shard.sessions import EngineService, Roster
+from kvcluster.shard.tiers import TierMemory
 from kvcluster.shard.transports import Transports
 from kvcluster.store.invalidation import Selector
+from kvcluster.store.store import Store
 from kvcluster.transfer.device_memory import DeviceMemory
 from kvcluster.transfer.host_memory import HostMemory
 from kvcluster.transfer.mapping import PoolMemory, export_pool
@@ -58,7 +63,12 @@ class Shard:
         self._stopped = threading.Event()
         timeouts = config.timeouts
         self.memory = memory = self._allocate()
-        self.contents = contents = Contents(memory)
+        host_bytes = config.pool.host_size
+        self.tiers = tiers = TierMemory(memory, host_bytes) if host_bytes else None
+        # A save may wait for half of its call's time, and so still gets an answer.
+        self.contents = contents = Contents(
+            memory, tiers.host if tiers else None, timeouts.call_s / 2
+        )
         self._roster = Roster(contents, timeouts.lapse_s)
 
         with contextlib.ExitStack() as stack:
@@ -66,15 +76,19 @@ class Shard:
             if self._links:
                 stack.callback(self._links.close)
             self.lender = Lender(incarnation, contents, self._links, timeouts.lease_s)
-            self._tcp = TcpServer(host, memory, self.lender, timeouts.pull_s)
+            self._tcp = TcpServer(host, tiers or memory, self.lender, timeouts.pull_s)
             stack.callback(self._tcp.close)
             opened = open_index(config.redis_url, config.name, timeouts.index_s)
             stack.callback(opened.close)
             self._directory = Directory(opened.index, time.monotonic)
             self._transports = Transports(placement, memory, self._links, timeouts.call_s)
             puller = Puller(incarnation, contents, find_peer, self._transports, timeouts, counters)
-            loader = Loader(incarnation, contents, self._directory, puller, timeouts)
+            promoter = Promoter(contents, tiers, counters) if tiers else None
+            loader = Loader(incarnation, contents, self._directory, puller, promoter, timeouts)
             self.publisher = Publisher(opened.index, contents, self.describe, timeouts, counters)
+            if tiers:
+                publish = partial(self.publisher.sync, wait=False)
+                stack.callback(Demoter(contents, tiers, publish, counters).close)
             engines = EngineService(
                 incarnation, contents, self._roster, loader, self.publisher, agree, timeouts.lease_s
             )
@@ -121,10 +135,28 @@ class Shard:
     def _stats(self) -> ShardStats:
         counters = self._counters.snapshot()
         used_bytes = pages = leases = 0
+        sub_pools: dict[str, int] = {}
+        host = None
+        if self.tiers:
+            host = HostTierStats(
+                pool_bytes=self.tiers.host.num_bytes, used_bytes=0, pages=0, leases=0, sub_pools={}
+            )
         if self.contents.geometry is not None:
             with self.contents as store:
                 used_bytes, pages, leases = store.allocator.used_bytes, len(store), store.num_leases
                 counters["evictions"] = store.num_evictions
+                sub_pools = _sub_pools(store)
+                if host and self.contents.demotions:
+                    below = self.contents.stores[1]
+                    counters["host_evictions"] = below.num_evictions
+                    counters["undemoted_evictions"] = self.contents.demotions.num_lost
+                    host = HostTierStats(
+                        pool_bytes=host.pool_bytes,
+                        used_bytes=below.allocator.used_bytes,
+                        pages=len(below),
+                        leases=below.num_leases,
+                        sub_pools=_sub_pools(below),
+                    )
         return ShardStats(
             pool_bytes=self.memory.num_bytes,
             used_bytes=used_bytes,
@@ -132,6 +164,8 @@ class Shard:
             leases=leases,
             nccl_links=self._links.num_links if self._links else 0,
             counters=counters,
+            sub_pools=sub_pools,
+            host=host,
         )
 
     def _allocate(self) -> PoolMemory:
@@ -164,7 +198,13 @@ class Shard:
         self._transports.unmap_dead()
         if self.contents.geometry is not None:
             self.lender.expire()
-            with self.contents as store:
-                self._counters.add("expired_leases", store.expire())
+            with self.contents:
+                for store in self.contents.stores:
+                    self._counters.add("expired_leases", store.expire())
         with contextlib.suppress(KVClusterError):  # the publisher reports the index's failures
             self._transports.prune(self._directory.probe([])[0].shards)
+
+
+def _sub_pools(store: Store) -> dict[str, int]:
+    bands = enumerate(store.allocator.geometry.bands)
+    return {band.spec.name: store.pages_by_group[group] * band.page_bytes for group, band in bands}

@@ -1,7 +1,7 @@
 """What one load knows about where its chain's pages are."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kvcluster.index.directory import Directory, Members
 from kvcluster.index.records import ShardRecord
@@ -21,14 +21,32 @@ class Survey:
         self._hashes = block_hashes
         self._keys = reader.keys(block_hashes)
         self._here: list[list[bool]] = []
+        self._limit = len(block_hashes)
+        self._may_promote = True
         self._claims: dict[Cell, set[bytes]] = {}
         self._confirmed: set[Cell] = set()
 
     def keys(self, cells: Iterable[Cell]) -> list[bytes]:
         return [self._keys[row][block] for block, row in cells]
 
-    def look_here(self, store: Store) -> None:
-        self._here = [store.has(row) for row in self._keys]
+    def look_here(self, stores: Sequence[Store]) -> None:
+        """A page in the host tier counts as here, while this load can still promote it."""
+        pool, *lower = stores
+        self._here = [pool.has(row) for row in self._keys]
+        for host in lower:
+            for row in range(0 if self._may_promote else self.reader.num_own, len(self._keys)):
+                both = zip(self._here[row], host.has(self._keys[row]), strict=True)
+                self._here[row] = list(map(any, both))
+
+    def is_here(self, cell: Cell) -> bool:
+        return self._here[cell[1]][cell[0]]
+
+    def stop_promoting(self) -> None:
+        self._may_promote = False
+
+    def end_at(self, block: int) -> None:
+        """No hit may reach this block: the pool has no room for it."""
+        self._limit = min(self._limit, block)
 
     def ask_index(self, directory: Directory) -> None:
         """Two probes at most, and one small one for a plain miss."""
@@ -60,7 +78,7 @@ class Survey:
 
     def hit(self) -> int:
         """In blocks, if every claim is true."""
-        return longest_hit(self._available(), self.reader.tails, len(self._hashes))
+        return longest_hit(self._available(), self.reader.tails, self._limit)
 
     def shared_blocks(self) -> int:
         tails = self.reader.tails

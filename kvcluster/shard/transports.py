@@ -27,6 +27,7 @@ class Move:
     source: list[Extent]
     destination: list[Extent]
     deadline: float
+    tcp_only: bool = False
 
 
 class Transports:
@@ -46,10 +47,11 @@ class Transports:
     def run(self, move: Move) -> str:
         """Fills the destination, settles the ticket, and names the transport that it used."""
         if self.is_near(move.owner):
-            if self._copy_from_neighbour(move):
+            if not move.tcp_only and self._copy_from_neighbour(move):
                 return "mapped"
         elif (
             self._links
+            and not move.tcp_only
             and move.owner.placement.gpu
             and self._links.pull(
                 move.peer,

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from functools import cache
 
 from kvcluster.errors import PoolError
@@ -11,6 +11,13 @@ from kvcluster.pool.allocator import Allocator, Handle
 from kvcluster.store.eviction import EvictionPolicy, LeastRecentlyUsed
 from kvcluster.store.invalidation import Selector
 from kvcluster.store.records import Lease, LeaseId, Origin, Page
+
+
+class EvictionRefusedError(Exception):
+    """A reservation needs `num_bytes` more, and the next victim has no other copy yet."""
+
+    def __init__(self, num_bytes: int) -> None:
+        self.num_bytes = num_bytes
 
 
 class Store:
@@ -25,6 +32,9 @@ class Store:
         self.allocator = allocator
         self.num_evictions = 0
         self.pages_by_namespace: Counter[bytes] = Counter()
+        self.pages_by_group: Counter[int] = Counter()
+        self.on_eviction: Callable[[bytes], None] = lambda key: None
+        self._copying: dict[bytes, Page] = {}
         self._clock = clock
         self._policy = LeastRecentlyUsed() if policy is None else policy
         self._pages: dict[bytes, Page] = {}
@@ -34,7 +44,7 @@ class Store:
     def __len__(self) -> int:
         return len(self._pages)
 
-    def __contains__(self, key: bytes) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._pages
 
     @property
@@ -59,29 +69,39 @@ class Store:
         self,
         lease_id: LeaseId,
         keys: Sequence[bytes],
-        origin: Origin,
+        origin: Origin | Mapping[bytes, Origin],
         *,
         even_if_present: bool = False,
+        spare: Container[bytes] | None = None,
     ) -> dict[int, int]:
         """Offsets to write, by position in `keys`, for the absent pages.
 
         It evicts but never waits: when the rest is leased, only the chain's head gets room.
         With `even_if_present` the positions have no gaps, and `commit` discards the duplicates.
+        With `spare` it evicts only those keys, or reserves nothing and raises
+        `EvictionRefusedError`.
         """
         if lease_id in self._leases:
             raise PoolError(f"lease {lease_id.number} is already in use")
         chain = [None if even_if_present else self._pages.get(key) for key in keys]
         # Held first, or room for this chain's tail could be made from its own prefix.
         self._hold([page for page in chain if page is not None])
-        offsets = {}
+        offsets, lacking_bytes = {}, 0
         for position, key in enumerate(keys):
             if chain[position] is None:
-                handle = self._allocate(group_of(key))
+                handle = self._allocate(group_of(key), spare)
                 if handle is None:
+                    if spare is not None and self._demotion_would_help(spare):
+                        rest = zip(keys, chain, strict=True)
+                        lacking_bytes = sum(self.page_bytes(k) for k, page in rest if not page)
                     break
-                chain[position] = Page(key, handle, origin)
+                own = origin if isinstance(origin, Origin) else origin[key]
+                chain[position] = Page(key, handle, own)
                 offsets[position] = self.allocator.offset(handle)
         self._leases[lease_id] = Lease([page for page in chain if page is not None], math.inf)
+        if lacking_bytes:
+            self.release(lease_id)
+            raise EvictionRefusedError(lacking_bytes)
         if not offsets:
             self.commit(lease_id)  # all that it found is now wanted here, also if it was transient
         return offsets
@@ -105,6 +125,7 @@ class Store:
                 page.committed, page.transient, page.pins = True, True, 1
                 self._pages[page.key] = page
                 self.pages_by_namespace[page.origin.namespace] += 1
+                self.pages_by_group[group_of(page.key)] += 1
             if page.transient and page.key not in transient:
                 page.transient = False
                 self._note_change(page.key, present=True)
@@ -125,7 +146,8 @@ class Store:
                 self._unlink(page)
                 self.allocator.free(page.handle)
             else:
-                self.allocator.unpin(page.handle)
+                if page.key not in self._copying:
+                    self.allocator.unpin(page.handle)
                 self._policy.add(page.key)
         return not lease.is_void
 
@@ -137,8 +159,8 @@ class Store:
         lease.expires_at = max(lease.expires_at, self._clock() + ttl_s)
         return True
 
-    def invalidate(self, selector: Selector) -> int:
-        """Drops matching pages and voids the leases on any. Says how many pages went."""
+    def invalidate(self, selector: Selector) -> list[bytes]:
+        """Drops matching pages and voids the leases on any. Says which pages went."""
         matches = cache(selector.matches)
         for lease in self._leases.values():
             lease.is_void |= any(matches(page.origin) for page in lease.pages)
@@ -148,7 +170,35 @@ class Store:
                 self._unlink(page)  # its last release frees the slot
             else:
                 self._drop(page)
-        return len(doomed)
+        return [page.key for page in doomed]
+
+    def page_bytes(self, key: bytes) -> int:
+        return self.allocator.geometry.bands[group_of(key)].page_bytes
+
+    def coldest(self, num_bytes: int, max_pages: int) -> list[Page]:
+        """The next victims, in order, until they cover `num_bytes`."""
+        pages: list[Page] = []
+        for key in self._policy:
+            if num_bytes <= 0 or len(pages) == max_pages:
+                break
+            pages.append(self._pages[key])
+            num_bytes -= self.page_bytes(key)
+        return pages
+
+    def begin_copy(self, keys: Sequence[bytes]) -> list[int]:
+        """Offsets of unleased pages, which stay in place, as cold and as evictable as before."""
+        self._copying = {key: self._pages[key] for key in keys}
+        for page in self._copying.values():
+            self.allocator.pin(page.handle)
+        return [self.allocator.offset(page.handle) for page in self._copying.values()]
+
+    def end_copy(self) -> bool:
+        """True if what was read is right: no page went, and no writer needed them moved."""
+        pages, self._copying = self._copying, {}
+        for page in pages.values():
+            if not page.pins:
+                self.allocator.unpin(page.handle)
+        return bool(pages)
 
     def has(self, keys: Sequence[bytes]) -> list[bool]:
         return list(map(self._pages.__contains__, keys))
@@ -200,6 +250,7 @@ class Store:
             == len(owned),
             "no slot has leaked": self.allocator.used_bytes
             == sum(bands[group_of(page.key)].page_bytes for page in owned),
+            "groups are counted": self.pages_by_group == Counter(map(group_of, self._pages)),
             "namespaces are counted": self.pages_by_namespace
             == Counter(page.origin.namespace for page in stored),
         }
@@ -209,18 +260,27 @@ class Store:
     def _hold(self, pages: Sequence[Page]) -> None:
         for page in pages:
             if not page.pins:
-                self.allocator.pin(page.handle)
+                if page.key not in self._copying:
+                    self.allocator.pin(page.handle)
                 self._policy.remove(page.key)
             page.pins += 1
 
-    def _allocate(self, band: int) -> Handle | None:
+    def _allocate(self, band: int, spare: Container[bytes] | None) -> Handle | None:
         while (handle := self.allocator.allocate(band)) is None:
             key = self._policy.victim()
-            if key is None or not self.allocator.could_make_room(band):
+            if key is None or (spare is not None and key not in spare):
                 return None
-            self._drop(self._pages[key])
-            self.num_evictions += 1
+            if self.allocator.could_make_room(band):
+                self._drop(self._pages[key])
+                self.num_evictions += 1
+                self.on_eviction(key)
+            elif spare is not None or not self.end_copy():
+                return None
         return handle
+
+    def _demotion_would_help(self, spare: Container[bytes]) -> bool:
+        key = self._policy.victim()
+        return key is not None and (key not in spare or bool(self._copying))
 
     def _drop(self, page: Page) -> None:
         self._policy.remove(page.key)
@@ -228,7 +288,10 @@ class Store:
         self.allocator.free(page.handle)
 
     def _unlink(self, page: Page) -> None:
+        if page.key in self._copying:
+            self.end_copy()
         del self._pages[page.key]
+        self.pages_by_group[group_of(page.key)] -= 1
         namespace = page.origin.namespace
         self.pages_by_namespace[namespace] -= 1
         if not self.pages_by_namespace[namespace]:

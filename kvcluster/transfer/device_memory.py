@@ -10,6 +10,9 @@ from kvcluster.config.sizes import format_size
 from kvcluster.errors import PoolError, one_line
 from kvcluster.transfer.extents import Extent, joint_pieces
 from kvcluster.transfer.gpus import visible_gpus
+from kvcluster.transfer.host_memory import HostBuffer
+
+_REGISTER_PORTABLE = 1
 
 
 def import_cupy() -> Any:
@@ -77,9 +80,34 @@ class DeviceMemory:
             return bytes(self._cuda.runtime.ipcGetMemHandle(self.pointer))
 
     def copy_from(
-        self, other: "DeviceMemory", source: Sequence[Extent], destination: Sequence[Extent]
+        self,
+        other: "DeviceMemory | HostBuffer",
+        source: Sequence[Extent],
+        destination: Sequence[Extent],
     ) -> None:
         self._copy(self.pointer, destination, other.pointer, source)
+
+    def copy_to(
+        self, host: HostBuffer, source: Sequence[Extent], destination: Sequence[Extent]
+    ) -> None:
+        self._copy(host.pointer, destination, self.pointer, source)
+
+    def pin(self, host: HostBuffer) -> None:
+        """Page-locks the buffer for as long as it lives, so that the copy engine can reach it."""
+        runtime, array = self._cuda.runtime, host.array
+        with self.current():
+            try:
+                runtime.hostRegister(host.pointer, host.num_bytes, _REGISTER_PORTABLE)
+            except runtime.CUDARuntimeError as error:
+                raise PoolError(
+                    f"cannot pin a host tier of {format_size(host.num_bytes)}: "
+                    f"{one_line(error)}; lower pool.host_size"
+                ) from None
+
+        def unpin(_: int) -> None:
+            runtime.hostUnregister(array.ctypes.data)  # `array` keeps it mapped until now
+
+        weakref.finalize(host, _release_on, self.device.id, unpin, host.pointer).atexit = False
 
     @contextmanager
     def readable(self, pages: Sequence[Extent]) -> Iterator[list[memoryview]]:

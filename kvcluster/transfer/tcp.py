@@ -10,6 +10,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from kvcluster.errors import TransferError, one_line
@@ -34,8 +35,12 @@ class Tickets(Protocol):
         """Ends the ticket's lease. True if the pages were held until now."""
 
 
+class Readable(Protocol):
+    def readable(self, pages: Sequence[Extent]) -> AbstractContextManager[list[memoryview]]: ...
+
+
 class TcpServer:
-    def __init__(self, host: str, memory: PoolMemory, tickets: Tickets, timeout_s: float) -> None:
+    def __init__(self, host: str, memory: Readable, tickets: Tickets, timeout_s: float) -> None:
         self._memory = memory
         self._tickets = tickets
         self._timeout_s = timeout_s

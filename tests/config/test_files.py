@@ -63,7 +63,7 @@ def test_json_with_tabs(tmp_path, encoding):
         ("name: a\nname: b", "line 2: name is set twice"),
         ("pool:\n\tsize: 1GB", "use spaces, not tabs"),
         ("modle: a", "modle: unknown key; did you mean model?"),
-        ("pool: 8GB", "pool: expected a section with size, device"),
+        ("pool: 8GB", "pool: expected a section with size, host_size, device"),
         ("pool: {size: 0}", "pool.size: Input should be greater than 0"),
         ("pool: {device: tpu}", "pool.device: Input should be 'auto', 'cpu' or 'cuda'"),
         ("block_size: yes", "block_size: expected a number"),
