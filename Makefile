@@ -1,12 +1,13 @@
 # ARGS goes to the command: make demo ARGS=--json, make test ARGS="tests/keys -x".
 BIN := .venv/bin
 
-.PHONY: help setup demo test lint format
+.PHONY: help setup demo test test-slow lint format
 
 help:
 	@echo "make setup   create .venv from pinned versions, and get Redis if there is none"
 	@echo "make demo    reuse a prefix across two local Ray nodes"
 	@echo "make test    run the tests"
+	@echo "make test-slow   run those that kill processes, install packages or submit jobs"
 	@echo "make lint    check style, types and import rules"
 	@echo "make format  apply the style"
 
@@ -19,7 +20,10 @@ demo: setup
 	@$(BIN)/kvcluster demo $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

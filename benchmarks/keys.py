@@ -10,8 +10,9 @@ from contextlib import redirect_stdout
 from importlib import import_module
 from importlib.util import find_spec
 
-from benchmarks.race import Contender, Figure, race
+from benchmarks.race import Contender, Figure, Rounds, race
 from benchmarks.report import Report
+from kvcluster.cli.main import Json
 from kvcluster.keys.hasher import BlockHasher
 from kvcluster.keys.namespace import Namespace
 from kvcluster.keys.request import Request
@@ -120,3 +121,8 @@ class _Prompt:
     def _keys(self, name: str, start: int, stop: int) -> list[object]:
         feature = self._features[name]
         return [] if feature is None else [(name, feature, start, stop)]
+
+
+def command(rounds: Rounds = 101, as_json: Json = False) -> None:
+    """All 2,048 block hashes of a 32k-token list, beside vLLM's block hashing."""
+    run(rounds).show(as_json)

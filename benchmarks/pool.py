@@ -1,6 +1,9 @@
 """The shared pool beside fixed splits of the same memory, and what a page costs as it grows."""
 
 import itertools
+from typing import Annotated
+
+import typer
 
 from benchmarks.pool_traffic import (
     BLOCK_SIZE,
@@ -12,8 +15,9 @@ from benchmarks.pool_traffic import (
     Server,
     shifting_traffic,
 )
-from benchmarks.race import Contender, Figure, race
+from benchmarks.race import Contender, Figure, Rounds, race
 from benchmarks.report import Report
+from kvcluster.cli.main import Json
 from kvcluster.config.sizes import parse_size
 from kvcluster.pool.allocator import Allocator
 from kvcluster.pool.geometry import PoolGeometry
@@ -110,3 +114,15 @@ class _FullPool:
         lengths = itertools.islice(itertools.cycle(_PROMPT_BLOCKS), _PROMPTS_PER_ROUND)
         prompts = (Prompt.of(THREE_BANDS, next(self._numbers), length) for length in lengths)
         return [list(itertools.chain(*prompt.keys)) for prompt in prompts]
+
+
+def command(
+    size: Annotated[str, typer.Option(help="The pool's size. No such memory is taken.")] = "8GiB",
+    max_pages: Annotated[
+        int, typer.Option(min=200_000, help="In the largest timed pool.")
+    ] = 1_000_000,
+    rounds: Rounds = 7,
+    as_json: Json = False,
+) -> None:
+    """How full the pool stays as traffic shifts, beside fixed splits; and the cost of a page."""
+    run(size, max_pages, rounds).show(as_json)

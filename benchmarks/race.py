@@ -4,8 +4,13 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Annotated
+
+import typer
 
 from kvcluster.errors import KVClusterError
+
+Rounds = Annotated[int, typer.Option(min=1, help="Timed runs of each contender.")]
 
 
 class BenchmarkError(KVClusterError):

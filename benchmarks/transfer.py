@@ -5,14 +5,17 @@ import importlib.util
 import sys
 import time
 import uuid
+from typing import Annotated, Literal
 
 import torch
+import typer
 
 import kvcluster
 from benchmarks.bare_links import bare_nccl, raw_tcp
-from benchmarks.race import BenchmarkError, Contender, Figure, race
+from benchmarks.race import BenchmarkError, Contender, Figure, Rounds, race
 from benchmarks.report import Report
 from kvcluster import ModelSpec, PagedKV, Request, Worker
+from kvcluster.cli.main import Json
 from kvcluster.config.sizes import format_size, parse_size
 from kvcluster.errors import ConfigError
 
@@ -189,3 +192,15 @@ def _contiguous_copy(source: Engine, destination: Engine, num_bytes: int) -> Con
 def _wait(tensor: torch.Tensor) -> None:
     if tensor.is_cuda:
         torch.cuda.synchronize(tensor.device)
+
+
+def command(
+    size: Annotated[
+        str | None, typer.Option(help="Bytes in a request. Default: 256MiB, or 1GiB on a GPU.")
+    ] = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    rounds: Rounds = 7,
+    as_json: Json = False,
+) -> None:
+    """Saves and loads on two local Ray nodes, beside plain copies, raw TCP and bare NCCL."""
+    run(size, device, rounds).show(as_json)

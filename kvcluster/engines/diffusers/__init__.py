@@ -1,0 +1,1 @@
+"""A step cache for diffusers."""

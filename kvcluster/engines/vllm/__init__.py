@@ -1,0 +1,1 @@
+"""kvcluster as a vLLM KV connector."""

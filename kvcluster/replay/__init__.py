@@ -1,0 +1,1 @@
+"""Runs a trace through the store, eviction and routing code, with no cluster."""
