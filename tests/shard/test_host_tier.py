@@ -39,7 +39,7 @@ def running(redis_server):
 
 def saved(worker, num_blocks=4, seed=0):
     request, kv = fresh_request(BLOCK * num_blocks + 1), random_kv(worker, BLOCK * num_blocks, seed)
-    assert worker.save(request, kv) == BLOCK * num_blocks
+    assert worker.save(request, kv, tokens=BLOCK * num_blocks) == BLOCK * num_blocks
     return request, kv
 
 
