@@ -26,6 +26,7 @@ def benchmark(*arguments):
     ],
     ids=["cpu", "cuda"],
 )
+@pytest.mark.slow
 def test_transfer_reports_every_ratio_with_its_figures(device, names):
     done = benchmark("transfer", "--size", "4MiB", "--rounds", "2", "--device", device, "--json")
     assert done.returncode == 0, done.stderr

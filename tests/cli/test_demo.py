@@ -29,6 +29,7 @@ def test_the_demo_pulls_a_long_prefix_and_prints_only_json():
 
 
 @pytest.mark.download
+@pytest.mark.slow
 def test_prompts_fit_a_short_context_with_no_chat_template():
     first, second = build_prompts(AutoTokenizer.from_pretrained("distilbert/distilgpt2"), 1024)
     assert first != second
@@ -36,6 +37,7 @@ def test_prompts_fit_a_short_context_with_no_chat_template():
     assert max(len(first), len(second)) + ANSWER_TOKENS <= 1024
 
 
+@pytest.mark.slow
 def test_a_model_that_is_not_there_gets_one_line(tmp_path):
     done = run_demo("--json", "--model", str(tmp_path / "nothing"))
     assert (done.returncode, done.stdout) == (1, "")

@@ -42,7 +42,14 @@ def test_check_prints_the_resolved_config_without_the_password(tmp_path, dead_ad
     assert yaml.safe_load(output_of(*KVCLUSTER, "check", config)) == report
 
 
-@pytest.mark.parametrize("command", [["check"], ["up", "--json"], ["up", "--local", "1"]])
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["check"],
+        pytest.param(["up", "--json"], marks=pytest.mark.slow),
+        pytest.param(["up", "--local", "1"], marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -71,6 +78,7 @@ def test_a_wrong_password_is_one_line(tmp_path):
     assert "hunter2" not in line
 
 
+@pytest.mark.slow
 def test_a_dead_ray_address_is_one_line(tmp_path, redis_server, dead_address):
     config = write_config(tmp_path, redis_url=redis_server.url)
     line = error_of(*KVCLUSTER, "up", config, env={"RAY_ADDRESS": dead_address})
@@ -79,6 +87,7 @@ def test_a_dead_ray_address_is_one_line(tmp_path, redis_server, dead_address):
     assert "RAY_ADDRESS is a dashboard" in line
 
 
+@pytest.mark.slow
 def test_no_ray_cluster_is_one_line(tmp_path):
     env = {"RAY_TMPDIR": str(tmp_path), "HOME": str(tmp_path)}
     line = error_of(sys.executable, "-c", WITH_NO_RAY_RUNNING, "status", env=env)

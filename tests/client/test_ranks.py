@@ -52,6 +52,7 @@ def sharded():
         yield cluster, engine(cluster, "a", 0), engine(cluster, "b", 1)
 
 
+@pytest.mark.slow
 def test_each_rank_gets_its_own_bytes_back(sharded):
     cluster, a, b = sharded
     request, kvs = fresh_request(129), [random_kv(rank, 128, seed) for seed, rank in enumerate(a)]
@@ -63,6 +64,7 @@ def test_each_rank_gets_its_own_bytes_back(sharded):
     assert cluster.status()["workers"][1]["shards"] == ["node1-cpu0", "node1-cpu1"]
 
 
+@pytest.mark.slow
 def test_losing_one_ranks_page_shortens_the_hit_for_both(sharded):
     cluster, a, b = sharded
     request, kvs = fresh_request(129), [random_kv(rank, 128, seed) for seed, rank in enumerate(a)]
@@ -74,11 +76,13 @@ def test_losing_one_ranks_page_shortens_the_hit_for_both(sharded):
     assert load_all(a, request, kvs) == load_all(b, request, kvs) == [112, 112]
 
 
+@pytest.mark.slow
 def test_another_tensor_parallel_size_is_refused(sharded):
     with pytest.raises(MismatchError, match="heads is 1 in the deployment but 2"):
         sharded[0].attach("whole", node=0)
 
 
+@pytest.mark.slow
 def test_invalidation_fences_off_a_frozen_shard(sharded):
     cluster, a, b = sharded
     request = fresh_request(65)
@@ -96,6 +100,7 @@ def test_invalidation_fences_off_a_frozen_shard(sharded):
     assert cluster.status()["shards"][1]["incarnation"] != before["incarnation"]
 
 
+@pytest.mark.slow
 def test_mla_is_stored_once_for_each_engine():
     with four_shards(model_with(mla(0, 1))) as cluster:
         a, b = engine(cluster, "a", 0), engine(cluster, "b", 1)

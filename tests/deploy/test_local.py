@@ -103,6 +103,7 @@ def is_loopback(address):
     return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
 
+@pytest.mark.slow
 def test_it_keeps_to_loopback_and_ctrl_c_removes_it(tmp_path):
     log = tmp_path / "audit"
     audited = {"PYTHONPATH": str(Path(__file__).with_name("audit")), "AUDIT_LOG": str(log)}
@@ -125,6 +126,7 @@ def test_it_keeps_to_loopback_and_ctrl_c_removes_it(tmp_path):
     assert any("dashboard.py" in each["target"] for each in events)
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_it_starts_removes_it(tmp_path):
     with up_locally(tmp_path, 2) as owner:
         (keeper,) = eventually(lambda: keepers_of(owner.pid))
@@ -139,6 +141,7 @@ def test_ctrl_c_while_it_starts_removes_it(tmp_path):
     assert footprint.remains() == []
 
 
+@pytest.mark.slow
 def test_it_goes_when_its_owner_is_killed(tmp_path):
     with up_locally(tmp_path, 1) as owner:
         assert "Ctrl-C stops it.\n" in owner.stdout
@@ -148,6 +151,7 @@ def test_it_goes_when_its_owner_is_killed(tmp_path):
     eventually(lambda: not footprint.remains())
 
 
+@pytest.mark.slow
 def test_without_redis_the_index_is_in_memory_and_close_removes_it(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(local, "find_redis_server", lambda: None)
     others = keepers_of(os.getpid())

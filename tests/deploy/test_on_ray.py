@@ -16,6 +16,8 @@ from kvcluster.errors import DeploymentError, MismatchError
 from tests.builders import eventually, fresh_request, kv_bytes, random_kv, tiny_model
 from tests.deploy.commands import KVCLUSTER, error_of, output_of, write_config
 
+pytestmark = pytest.mark.slow
+
 REPOSITORY = Path(__file__).parents[2]
 
 SECOND_JOB = """

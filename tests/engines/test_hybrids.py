@@ -125,6 +125,7 @@ def test_a_family_that_cannot_resume_exactly_is_refused_by_name(attached, kind):
         attached(build_hybrid(kind))
 
 
+@pytest.mark.slow
 def test_a_hybrid_resumes_across_real_nodes():
     model, ids = build_hybrid("qwen3_next"), fresh_prompt(3 * BLOCK + 5)
     config = {"pool": {"size": "4MiB", "device": "cpu"}}

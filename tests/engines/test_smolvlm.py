@@ -24,6 +24,7 @@ def ask_about(processor, colour):
 
 
 @pytest.mark.download
+@pytest.mark.slow
 def test_another_image_hits_the_text_before_it_and_the_same_image_hits_through_it():
     processor = AutoProcessor.from_pretrained(NAME)
     model = AutoModelForImageTextToText.from_pretrained(NAME, dtype=torch.float32)

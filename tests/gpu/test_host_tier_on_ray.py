@@ -9,6 +9,7 @@ from tests.shard.test_pulls import load
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_four_times_the_pool_is_served_from_the_host_tier(device):
     pool = {"size": 66 * TINY_PAGE_BYTES, "host_size": "1MiB", "device": device}
     config = {"pool": pool, "transfer": {"max_nccl_links": 1}}

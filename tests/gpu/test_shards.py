@@ -114,6 +114,7 @@ def test_an_engines_paged_cache_goes_through_the_mapped_pool(shards, layout, on_
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_gpu_shards_use_tcp_with_nccl_off():
     with gpu_cluster(1, nccl=False) as cluster:
         home, far = cluster.attach("home", node=0), cluster.attach("far", node=1)
