@@ -7,6 +7,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
 from kvcluster.client.choosing import choose_shard
+from kvcluster.client.confirming import Confirmer
 from kvcluster.client.identity import Identity
 from kvcluster.client.lookup import Lookup, look_up
 from kvcluster.client.status import describe
@@ -47,6 +48,7 @@ class Cluster:
         self._on_close = on_close
         self._index = open_index(redis_url, name, index_timeout_s)
         self._directory = Directory(self._index.index, time.monotonic)
+        self._confirmer = Confirmer(self._directory)
         self._counters = Counters()
         self._workers: list[Worker] = []
 
@@ -148,9 +150,13 @@ class Cluster:
         try:
             while self._workers:
                 self._workers.pop().close()
+            self._confirmer.close()
             self._index.close()
         finally:
             self._on_close()
+
+    def _confirm(self, request: Request, worker: str, weights: str, max_tokens: int) -> int:
+        return self._confirmer.confirm(request, worker, weights, max_tokens)
 
     def __enter__(self) -> Self:
         return self

@@ -15,7 +15,7 @@ from kvcluster.keys.request import Request
 from kvcluster.store.hits import longest_hit, needed
 
 _COARSE_PROBES = 32
-_hasher_for = lru_cache(maxsize=64)(BlockHasher)
+hasher_for = lru_cache(maxsize=64)(BlockHasher)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +70,7 @@ def _profiles(members: Members, worker: str | None) -> list[Profile]:
 
 
 def _look_up_in(directory: Directory, profile: Profile, request: Request) -> Lookup:
-    hashes = _hasher_for(profile.namespace).hash(request)
+    hashes = hasher_for(profile.namespace).hash(request)
     block_size = profile.namespace.block_size
     members, num_blocks, runs = _find(directory, hashes, dict(profile.slices))
     blocks_held: Counter[tuple[bytes, str]] = Counter()

@@ -170,6 +170,13 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _is_serving(self) -> bool:
+        try:
+            self._sessions.current()
+        except KVClusterError:
+            return False
+        return True
+
     def _covered(
         self, engine: EngineKV, hashes: BlockHashes, tokens: int | None
     ) -> tuple[int, int]:

@@ -55,6 +55,13 @@ class EngineApi(Protocol):
     after a restart every call raises `UnavailableError`. The engine numbers its leases.
     """
 
+    def index_url(self) -> str | None:
+        """None if it has a secret in it."""
+
+    def confirm(self, rank: RankRecord, block_hashes: list[bytes]) -> int:
+        """In blocks, the longest hit that its owners have now. It needs no session, and moves
+        and holds nothing."""
+
     def attach(self, session: bytes, attachment: Attachment) -> None: ...
 
     def detach(self, session: bytes) -> None:

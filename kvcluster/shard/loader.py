@@ -94,6 +94,22 @@ class Loader:
             failure=failure if boundary < hoped or failure == "index" else None,
         )
 
+    def confirm(self, reader: Reader, block_hashes: list[bytes]) -> int:
+        deadline = time.monotonic() + self._timeouts.call_s / 2
+        survey = Survey(reader, block_hashes, self._incarnation)
+        self._explore(survey)
+        while True:
+            boundary = survey.hit()
+            cells = sorted(survey.cells(boundary, own=True) + survey.cells(boundary, own=False))
+            if not (claims := survey.unsettled(cells)):
+                return boundary
+            owner, wanted = self._puller.choose(survey.shards, claims)
+            outcome = self._puller.confirm(owner, survey.keys(wanted), deadline)
+            survey.confirm(cell for cell, has in zip(wanted, outcome.has, strict=False) if has)
+            survey.strike(owner.incarnation, None if outcome.failure else wanted)
+            if time.monotonic() > deadline:
+                survey.stop_asking(own_only=False)
+
     def _explore(self, survey: Survey) -> str | None:
         with self._contents:
             survey.look_here(self._contents.stores)

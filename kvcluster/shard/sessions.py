@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from kvcluster.config.urls import redact
 from kvcluster.errors import UnavailableError
 from kvcluster.index.records import Geometry, Profile, RankRecord
 from kvcluster.shard.api import Attachment, Chain, Held, Reserved
@@ -37,7 +38,9 @@ class Roster:
     def add(self, session: bytes, attachment: Attachment) -> None:
         profile = attachment.rank.profile
         with self._lock:
-            self._sessions[session] = _Session(Reader(attachment), time.monotonic())
+            self._sessions[session] = _Session(
+                Reader(attachment.rank, attachment.replicas), time.monotonic()
+            )
             self._profiles[profile] = profile.namespace.digest()
 
     def remove(self, session: bytes) -> bool:
@@ -81,6 +84,7 @@ class EngineService:
         publisher: Publisher,
         agree: Callable[[Geometry], Geometry],
         lease_s: float,
+        index_url: str,
     ) -> None:
         self._incarnation = incarnation
         self._contents = contents
@@ -89,6 +93,13 @@ class EngineService:
         self._publisher = publisher
         self._agree = agree
         self._lease_s = lease_s
+        self._index_url = index_url
+
+    def index_url(self) -> str | None:
+        return self._index_url if self._index_url == redact(self._index_url) else None
+
+    def confirm(self, rank: RankRecord, block_hashes: list[bytes]) -> int:
+        return self._loader.confirm(Reader(rank, ()), block_hashes)
 
     def attach(self, session: bytes, attachment: Attachment) -> None:
         if not session.startswith(self._incarnation):

@@ -90,7 +90,14 @@ class Shard:
                 publish = partial(self.publisher.sync, wait=False)
                 stack.callback(Demoter(contents, tiers, publish, counters).close)
             engines = EngineService(
-                incarnation, contents, self._roster, loader, self.publisher, agree, timeouts.lease_s
+                incarnation,
+                contents,
+                self._roster,
+                loader,
+                self.publisher,
+                agree,
+                timeouts.lease_s,
+                config.redis_url,
             )
             stack.callback(serve(self._socket, EngineApi, engines).close)
             stack.callback(

@@ -1,0 +1,63 @@
+"""A lookup that the owners confirm, for a scheduler that is about to promise a hit."""
+
+import contextlib
+
+from kvcluster.client.lookup import hasher_for, look_up
+from kvcluster.errors import UnavailableError
+from kvcluster.index.directory import Directory, Members
+from kvcluster.index.records import RankRecord, ShardRecord
+from kvcluster.keys.request import Request
+from kvcluster.rpc.calls import Channel
+from kvcluster.rpc.sockets import connect_local
+from kvcluster.shard.api import EngineApi
+
+
+class Confirmer:
+    """Asks the worker's own shard, so that the worker's own hits go on without the index."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._channels: dict[str, Channel] = {}
+
+    def confirm(self, request: Request, worker: str, weights: str, max_tokens: int) -> int:
+        ranks = _ranks(self._directory.last_known(), worker, weights) or _ranks(
+            self._directory.refresh(), worker, weights
+        )
+        if not ranks:
+            raise UnavailableError(f"{worker} is not attached with these weights")
+        profile = ranks[0][1].profile
+        hashes, size = hasher_for(profile.namespace).hash(request), profile.namespace.block_size
+        blocks = hashes.first(min(hashes.num_loadable_blocks, max_tokens // size))
+        for shard, rank in ranks:
+            if channel := self._channel(shard):
+                calls = channel.bind(EngineApi, shard.read_timeouts().call_s)
+                return calls.confirm(rank, blocks) * size
+        # No rank is on this machine, so the index's estimate must do.
+        estimate = look_up(self._directory, request, worker).tokens
+        if estimate > max_tokens and any(tail for _, tail in profile.slices):
+            return 0
+        return min(estimate, len(blocks) * size)
+
+    def close(self) -> None:
+        for channel in list(self._channels.values()):
+            channel.close()
+
+    def _channel(self, shard: ShardRecord) -> Channel | None:
+        if not self._channels.get(shard.socket):
+            with (
+                contextlib.suppress(OSError),
+                connect_local(shard.socket, shard.read_timeouts().call_s),
+            ):
+                self._channels[shard.socket] = Channel(shard.socket)
+        return self._channels.get(shard.socket)
+
+
+def _ranks(members: Members, worker: str, weights: str) -> list[tuple[ShardRecord, RankRecord]]:
+    """Empty unless all of them are attached."""
+    ranks = [
+        (shard, rank)
+        for shard in members.shards.values()
+        for rank in shard.ranks
+        if (rank.worker, rank.profile.namespace.weights) == (worker, weights)
+    ]
+    return ranks if ranks and len({rank.rank for _, rank in ranks}) == ranks[0][1].num_ranks else []
