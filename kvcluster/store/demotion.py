@@ -49,7 +49,7 @@ class Demotions:
         window = max(pool.allocator.used_bytes - _capacity(pool) // 2, wanted_bytes)
         # Any wider, and its pages would push each other out of the host tier.
         cold = pool.coldest(min(window, _capacity(host) // 2), _WINDOW_PAGES)
-        absent = [page for page in cold if page.key not in host]
+        absent = [page for page in cold if page.key not in host and not page.is_spare]
         batch, room = [], _BATCH_BYTES
         for page in absent:
             if room <= 0:

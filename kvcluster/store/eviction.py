@@ -1,38 +1,49 @@
-"""Which unleased page goes next."""
+"""How long a page is worth keeping after a use.
 
-from collections import OrderedDict
-from collections.abc import Iterator
+A use makes a page due at the time of that use plus what the policy grants, and the store evicts
+the page that is due first. A page's *worth* is the seconds until it is due, negative once it is
+overdue. Worths need no common clock, so shards can compare them.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Protocol
+
+from kvcluster.errors import ConfigError
+
+POLICIES = ("adaptive", "lru")
+DEFAULT_POLICY = "adaptive"
 
 
 class EvictionPolicy(Protocol):
-    """Sees only pages that may be evicted: a leased page is removed until its last release."""
+    def saved(self, keys: Sequence[bytes]) -> Sequence[float]:
+        """An engine saved this chain. Returns the seconds granted to each page."""
 
-    def add(self, key: bytes) -> None:
-        """The page was just used. A chain's pages come last block first."""
+    def loaded(self) -> float:
+        """The seconds granted to a page that is read, or copied in without a worth."""
 
-    def remove(self, key: bytes) -> None: ...
+    def news(self) -> bytes:
+        """What this shard saved lately, for its peers' policies."""
 
-    def victim(self) -> bytes | None:
-        """The page to evict next, or None if there is none. It stays until removed."""
-
-    def __iter__(self) -> Iterator[bytes]: ...
+    def hear(self, news: Sequence[bytes], capacity_pages: float) -> None:
+        """Peers' news, which may repeat, and how many pages they and this shard can hold."""
 
 
 class LeastRecentlyUsed:
-    """Since a chain is added last block first, a tail always goes before its prefix."""
+    def saved(self, keys: Sequence[bytes]) -> Sequence[float]:
+        return [0.0] * len(keys)
 
-    def __init__(self) -> None:
-        self._order: OrderedDict[bytes, None] = OrderedDict()
+    def loaded(self) -> float:
+        return 0.0
 
-    def add(self, key: bytes) -> None:
-        self._order[key] = None
+    def news(self) -> bytes:
+        return b""
 
-    def remove(self, key: bytes) -> None:
-        del self._order[key]
+    def hear(self, news: Sequence[bytes], capacity_pages: float) -> None:
+        pass
 
-    def victim(self) -> bytes | None:
-        return next(iter(self._order), None)
 
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self._order)
+def make_policy(name: str, clock: Callable[[], float]) -> EvictionPolicy:
+    """A policy for one store. `clock` is that store's."""
+    if name not in POLICIES:
+        raise ConfigError(f"eviction must be {' or '.join(POLICIES)}, not {name!r}")
+    return LeastRecentlyUsed()

@@ -1,6 +1,8 @@
 """What the store remembers about a page and about a lease."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvcluster.pool.allocator import Handle
@@ -16,7 +18,7 @@ class Origin:
     salt: bytes | None = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Page:
     key: bytes
     handle: Handle
@@ -25,6 +27,15 @@ class Page:
     committed: bool = False
     transient: bool = False
     """Another rank stores it. It is here only while leased, and the index never hears of it."""
+    due_at: float = -math.inf
+    """Pages are evicted in this order. A use never brings it forward."""
+    is_spare: bool = False
+    """A peer keeps it too, so it goes before any that is not."""
+    run: "Run | None" = field(default=None, repr=False)
+    """Its place in the order of eviction, while it is unleased."""
+
+
+Run = list[Page]
 
 
 class LeaseId(NamedTuple):
@@ -42,3 +53,7 @@ class Lease:
     """Infinite for a writer that has not exited, since it may write at any time."""
     is_void: bool = False
     """It was invalidated. Its slots stay its own until it ends, but nothing comes of it."""
+    is_save: bool = False
+    """An engine writes it, so the policy hears of it."""
+    due_at: Mapping[bytes, float] | None = None
+    """For pages that come from a peer, and keep their worth."""

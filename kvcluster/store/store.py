@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from functools import cache
 
 from kvcluster.errors import PoolError
@@ -10,6 +10,7 @@ from kvcluster.keys.ranks import group_of
 from kvcluster.pool.allocator import Allocator, Handle
 from kvcluster.store.eviction import EvictionPolicy, LeastRecentlyUsed
 from kvcluster.store.invalidation import Selector
+from kvcluster.store.order import EvictionOrder
 from kvcluster.store.records import Lease, LeaseId, Origin, Page
 
 
@@ -30,13 +31,17 @@ class Store:
         self, allocator: Allocator, clock: Callable[[], float], policy: EvictionPolicy | None = None
     ) -> None:
         self.allocator = allocator
+        self.policy = LeastRecentlyUsed() if policy is None else policy
         self.num_evictions = 0
+        self.spare_bytes = 0
+        self.peak_save_bytes = 0
+        """The most that one save has added lately."""
         self.pages_by_namespace: Counter[bytes] = Counter()
         self.pages_by_group: Counter[int] = Counter()
         self.on_eviction: Callable[[bytes], None] = lambda key: None
         self._copying: dict[bytes, Page] = {}
         self._clock = clock
-        self._policy = LeastRecentlyUsed() if policy is None else policy
+        self._order = EvictionOrder()
         self._pages: dict[bytes, Page] = {}
         self._leases: dict[LeaseId, Lease] = {}
         self._changes: dict[bytes, bool] = {}
@@ -51,14 +56,19 @@ class Store:
     def num_leases(self) -> int:
         return len(self._leases)
 
-    def pin(self, lease_id: LeaseId, keys: Sequence[bytes], ttl_s: float) -> list[int | None]:
+    def pin(
+        self, lease_id: LeaseId, keys: Sequence[bytes], ttl_s: float, *, is_use: bool = True
+    ) -> list[int | None]:
         """Each key's offset, or None if it is absent. Pinning again replaces the lease.
 
         What is read at the offsets is right only if `release` afterwards returns True.
+        Without `is_use`, as for a spill, the pages stay as cold as they were.
         """
         found = [self._pages.get(key) for key in keys]
         pages = [page for page in found if page is not None]
         self._hold(pages)
+        if is_use:
+            _postpone(pages, [self._clock() + self.policy.loaded()] * len(pages))
         self.release(lease_id)
         if pages:
             self._leases[lease_id] = Lease(pages, self._clock() + ttl_s)
@@ -73,23 +83,27 @@ class Store:
         *,
         even_if_present: bool = False,
         spare: Container[bytes] | None = None,
+        worths: Sequence[float] | None = None,
     ) -> dict[int, int]:
         """Offsets to write, by position in `keys`, for the absent pages.
 
         It evicts but never waits: when the rest is leased, only the chain's head gets room.
         With `even_if_present` the positions have no gaps, and `commit` discards the duplicates.
-        With `spare` it evicts only those keys, or reserves nothing and raises
+        With `spare` it evicts only those keys and spare copies, or reserves nothing and raises
         `EvictionRefusedError`.
+        With `worths`, one for each key, it takes a spill: the pages keep their worth, and get room
+        only from pages that are worth less. With neither that nor `even_if_present`, it is a save.
         """
         if lease_id in self._leases:
             raise PoolError(f"lease {lease_id.number} is already in use")
         chain = [None if even_if_present else self._pages.get(key) for key in keys]
         # Held first, or room for this chain's tail could be made from its own prefix.
         self._hold([page for page in chain if page is not None])
-        offsets, lacking_bytes = {}, 0
+        offsets, lacking_bytes, now = {}, 0, self._clock()
+        due_at = {key: now + worth for key, worth in zip(keys, worths or (), strict=False)}
         for position, key in enumerate(keys):
             if chain[position] is None:
-                handle = self._allocate(group_of(key), spare)
+                handle = self._allocate(group_of(key), spare, due_at.get(key, math.inf))
                 if handle is None:
                     if spare is not None and self._demotion_would_help(spare):
                         rest = zip(keys, chain, strict=True)
@@ -98,7 +112,12 @@ class Store:
                 own = origin if isinstance(origin, Origin) else origin[key]
                 chain[position] = Page(key, handle, own)
                 offsets[position] = self.allocator.offset(handle)
-        self._leases[lease_id] = Lease([page for page in chain if page is not None], math.inf)
+        self._leases[lease_id] = Lease(
+            [page for page in chain if page is not None],
+            math.inf,
+            is_save=not (even_if_present or due_at),
+            due_at=due_at,
+        )
         if lacking_bytes:
             self.release(lease_id)
             raise EvictionRefusedError(lacking_bytes)
@@ -116,6 +135,7 @@ class Store:
         lease = self._leases.get(lease_id)
         if lease is None or lease.is_void:
             return
+        added_bytes = 0
         for position, page in enumerate(lease.pages):
             if not page.committed and (twin := self._pages.get(page.key)) is not None:
                 self.allocator.free(page.handle)  # another writer was faster
@@ -126,15 +146,20 @@ class Store:
                 self._pages[page.key] = page
                 self.pages_by_namespace[page.origin.namespace] += 1
                 self.pages_by_group[group_of(page.key)] += 1
+                added_bytes += self.page_bytes(page.key)
+            if page.is_spare and page.key not in transient:
+                self._set_spare(page, False)
             if page.transient and page.key not in transient:
                 page.transient = False
                 self._note_change(page.key, present=True)
+        self._grant(lease, added_bytes)
 
     def release(self, lease_id: LeaseId) -> bool:
         """Ends a lease and frees what it left uncommitted. True if it was good until now."""
         lease = self._leases.pop(lease_id, None)
         if lease is None:
             return False
+        evictable = []
         for page in reversed(lease.pages):
             if page.committed:
                 page.pins -= 1
@@ -148,7 +173,8 @@ class Store:
             else:
                 if page.key not in self._copying:
                     self.allocator.unpin(page.handle)
-                self._policy.add(page.key)
+                evictable.append(page)
+        self._order.add(evictable)
         return not lease.is_void
 
     def renew(self, lease_id: LeaseId, ttl_s: float) -> bool:
@@ -175,14 +201,29 @@ class Store:
     def page_bytes(self, key: bytes) -> int:
         return self.allocator.geometry.bands[group_of(key)].page_bytes
 
+    def mark_spare(self, keys: Sequence[bytes], is_spare: bool = True) -> None:
+        """A peer now keeps these, so they go first. Saving or receiving one again undoes it."""
+        found = (self._pages.get(key) for key in reversed(keys))
+        changed = [page for page in found if page is not None and page.is_spare != is_spare]
+        unleased = [page for page in dict.fromkeys(changed) if not page.pins]
+        for page in changed:
+            self._set_spare(page, is_spare)
+        for page in unleased:
+            self._order.remove(page)
+        self._order.add(unleased)
+
+    def by_coldness(self) -> Iterator[Page]:
+        """The unleased pages, next victim first. Any change to the store ends its validity."""
+        return iter(self._order)
+
     def coldest(self, num_bytes: int, max_pages: int) -> list[Page]:
         """The next victims, in order, until they cover `num_bytes`."""
         pages: list[Page] = []
-        for key in self._policy:
+        for page in self._order:
             if num_bytes <= 0 or len(pages) == max_pages:
                 break
-            pages.append(self._pages[key])
-            num_bytes -= self.page_bytes(key)
+            pages.append(page)
+            num_bytes -= self.page_bytes(page.key)
         return pages
 
     def begin_copy(self, keys: Sequence[bytes]) -> list[int]:
@@ -244,8 +285,10 @@ class Store:
         rules = {
             "pins match leases": all(page.pins == pins[page.handle] for page in owned),
             "transient pages are leased": all(page.pins for page in stored if page.transient),
-            "unleased pages are evictable": set(self._policy)
-            == {page.key for page in stored if not page.pins},
+            "unleased pages are evictable": Counter(self._order)
+            == Counter(page for page in stored if not page.pins),
+            "spare copies are counted": self.spare_bytes
+            == sum(self.page_bytes(page.key) for page in stored if page.is_spare),
             "no page shares a slot": len({self.allocator.offset(p.handle) for p in owned})
             == len(owned),
             "no slot has leaked": self.allocator.used_bytes
@@ -262,34 +305,58 @@ class Store:
             if not page.pins:
                 if page.key not in self._copying:
                     self.allocator.pin(page.handle)
-                self._policy.remove(page.key)
+                self._order.remove(page)
             page.pins += 1
 
-    def _allocate(self, band: int, spare: Container[bytes] | None) -> Handle | None:
+    def _grant(self, lease: Lease, added_bytes: int) -> None:
+        pages, now = lease.pages, self._clock()
+        if lease.due_at:
+            for page in pages:  # of several chains, so one's worth says nothing of another's
+                page.due_at = max(page.due_at, lease.due_at[page.key])
+        elif lease.is_save:
+            lease.is_save = False  # a second `fill` is not a second request
+            self.peak_save_bytes = max(added_bytes, self.peak_save_bytes * 15 // 16)
+            granted = self.policy.saved([page.key for page in pages])
+            due_at = {seconds: now + seconds for seconds in set(granted)}  # one float for a run
+            _postpone(pages, [due_at[seconds] for seconds in granted])
+        else:
+            _postpone(pages, [now + self.policy.loaded()] * len(pages))
+
+    def _set_spare(self, page: Page, is_spare: bool) -> None:
+        self.spare_bytes += (is_spare - page.is_spare) * self.page_bytes(page.key)
+        page.is_spare = is_spare
+
+    def _allocate(self, band: int, spare: Container[bytes] | None, due_at: float) -> Handle | None:
         while (handle := self.allocator.allocate(band)) is None:
-            key = self._policy.victim()
-            if key is None or (spare is not None and key not in spare):
+            page = self._order.victim()
+            if page is None or _is_needed(page, spare):
+                return None
+            if page.due_at >= due_at and not page.is_spare:
                 return None
             if self.allocator.could_make_room(band):
-                self._drop(self._pages[key])
+                was_spare = page.is_spare
+                self._drop(page)
                 self.num_evictions += 1
-                self.on_eviction(key)
+                if not was_spare:
+                    self.on_eviction(page.key)
             elif spare is not None or not self.end_copy():
                 return None
         return handle
 
     def _demotion_would_help(self, spare: Container[bytes]) -> bool:
-        key = self._policy.victim()
-        return key is not None and (key not in spare or bool(self._copying))
+        page = self._order.victim()
+        return page is not None and (_is_needed(page, spare) or bool(self._copying))
 
     def _drop(self, page: Page) -> None:
-        self._policy.remove(page.key)
+        self._order.remove(page)
         self._unlink(page)
         self.allocator.free(page.handle)
 
     def _unlink(self, page: Page) -> None:
         if page.key in self._copying:
             self.end_copy()
+        if page.is_spare:
+            self._set_spare(page, False)
         del self._pages[page.key]
         self.pages_by_group[group_of(page.key)] -= 1
         namespace = page.origin.namespace
@@ -303,3 +370,14 @@ class Store:
         # Coming and going cancel out, which bounds the backlog while nobody drains it.
         if self._changes.pop(key, None) is None:
             self._changes[key] = present
+
+
+def _is_needed(page: Page, spare: Container[bytes] | None) -> bool:
+    return spare is not None and not page.is_spare and page.key not in spare
+
+
+def _postpone(chain: Sequence[Page], due_times: Sequence[float]) -> None:
+    """No page comes due before those after it, so a tail always goes before its prefix."""
+    latest = -math.inf
+    for page, due_at in zip(reversed(chain), reversed(due_times), strict=True):
+        page.due_at = latest = max(latest, due_at, page.due_at)

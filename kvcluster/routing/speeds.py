@@ -1,0 +1,66 @@
+"""How fast a worker computes and fetches KV, and how that is measured."""
+
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_MIN_WEIGHT = 0.3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speeds:
+    """The defaults stand in until there is a measurement: a mid-sized model, a 100 Gb/s network."""
+
+    prefill_tokens_per_s: float = 10_000.0
+    link_bytes_per_s: float = 10e9
+    host_bytes_per_s: float = 25e9
+
+
+def should_pull(num_tokens: int, num_bytes: float, speeds: Speeds) -> bool:
+    """Whether fetching `num_bytes` from a peer beats computing the `num_tokens` they stand for."""
+    return num_bytes / speeds.link_bytes_per_s < num_tokens / speeds.prefill_tokens_per_s
+
+
+class SpeedEstimator:
+    """A moving average of one speed. Safe from many threads.
+
+    A link that is judged slow is not used, and so would never be measured again. Its user
+    therefore pulls if `should_pull(...) or link.claim_probe()`. Samples lose half their weight
+    every `half_life_s`, so a few such probes undo a slow spell of any length.
+    """
+
+    def __init__(
+        self, default: float, clock: Callable[[], float], half_life_s: float = 5.0
+    ) -> None:
+        self.value = default
+        self.is_measured = False
+        self._clock = clock
+        self._half_life_s = half_life_s
+        self._usual_amount = 0.0
+        self._sampled_at = self._probed_at = -math.inf
+        self._lock = threading.Lock()
+
+    def observe(self, amount: float, seconds: float) -> None:
+        """`amount` of bytes or tokens took `seconds`. A sample that gives no speed is ignored."""
+        if not (0 < amount < math.inf and 0 < seconds < math.inf):
+            return
+        with self._lock:
+            now = self._clock()
+            faded = 1 - 0.5 ** ((now - self._sampled_at) / self._half_life_s)
+            weight = max(_MIN_WEIGHT, faded)
+            self._usual_amount += weight * (amount - self._usual_amount)
+            # A small sample shows mostly fixed costs.
+            weight *= min(1.0, amount / self._usual_amount)
+            # Geometric, or a spell 100 times slower would outweigh a hundred good samples.
+            self.value *= (amount / seconds / self.value) ** weight
+            self._sampled_at, self.is_measured = now, True
+
+    def claim_probe(self) -> bool:
+        """True for one caller in each `half_life_s` that has had no sample."""
+        with self._lock:
+            now = self._clock()
+            if now - max(self._sampled_at, self._probed_at) < self._half_life_s:
+                return False
+            self._probed_at = now
+            return True
