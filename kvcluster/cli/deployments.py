@@ -4,6 +4,7 @@ import json
 import shlex
 import signal
 import sys
+from bisect import bisect_right
 from pathlib import Path
 from typing import Any
 
@@ -12,38 +13,60 @@ from rich.console import Console
 from rich.table import Table
 
 from kvcluster.config.files import load_config
-from kvcluster.config.schema import DEFAULT_NAME, REDIS_URL_VARIABLE
+from kvcluster.config.schema import DEFAULT_NAME, REDIS_URL_VARIABLE, Config
 from kvcluster.config.sizes import format_size
 from kvcluster.deploy import entry
 from kvcluster.deploy.resolving import resolve_geometry, resolve_model
+from kvcluster.index.records import Geometry
 from kvcluster.pool.geometry import PoolGeometry
+from kvcluster.pool.parts import tail_blocks
+from kvcluster.shard.contents import host_geometry
 
 
 def check(path: Path, as_json: bool) -> None:
     config = load_config(path)
     report = config.model_dump(mode="json")
     if geometry := resolve_geometry(config, resolve_model(config)):
-        bands = PoolGeometry.within(geometry.layout, config.pool.size).bands
-        # Windows and states are kept at a few boundaries only, so they do not set the capacity.
-        growing = [
-            band
-            for band, group in zip(bands, geometry.layout.groups, strict=True)
-            if group.kind in ("full", "mla")
-        ] or list(bands)
-        block_bytes = sum(band.page_bytes for band in growing)
-        num_blocks = min(len(band.pages) * band.page_bytes for band in growing) // block_bytes
-        report["resolved"] = {
-            "dtype": geometry.model.dtype,
-            "weights": geometry.model.weights,
-            "page_bytes": block_bytes,
-            "tokens_per_shard": num_blocks * geometry.layout.block_size,
-        }
-        if len(bands) > 1:
-            report["resolved"]["sub_pools"] = {
-                band.spec.name: {"grows": band.spec.grows, "page_bytes": band.page_bytes}
-                for band in bands
-            }
+        report["resolved"] = _resolved(config, geometry)
     print(json.dumps(report) if as_json else yaml.safe_dump(report, sort_keys=False).rstrip())
+
+
+def _resolved(config: Config, geometry: Geometry) -> dict[str, Any]:
+    layout = geometry.layout
+    pool = PoolGeometry.within(layout, config.pool.size)
+    if config.pool.host_size:
+        host_geometry(layout, config.pool.host_size)
+    tails = [tail_blocks(group, layout.block_size) for group in layout.groups]
+    growing = [band for band, tail in zip(pool.bands, tails, strict=True) if tail is None]
+    interval = max(config.boundary_interval // layout.block_size, 1)
+    resolved: dict[str, Any] = {
+        "dtype": geometry.model.dtype,
+        "weights": geometry.model.weights,
+        "page_bytes": sum(band.page_bytes for band in growing or pool.bands),
+        "tokens_per_shard": _blocks_that_fit(pool, tails, interval) * layout.block_size,
+    }
+    if len(pool.bands) > 1:
+        resolved["sub_pools"] = {
+            band.spec.name: {"grows": band.spec.grows, "page_bytes": band.page_bytes}
+            for band in pool.bands
+        }
+    return resolved
+
+
+def _blocks_that_fit(pool: PoolGeometry, tails: list[int | None], interval: int) -> int:
+    """In one prompt, with window tails and states at every `interval` blocks and at its end."""
+
+    def num_bytes(num_blocks: int) -> int:
+        whole, rest = divmod(num_blocks, interval)
+        return sum(
+            band.page_bytes
+            * (num_blocks if tail is None else whole * min(tail, interval) + min(tail, rest))
+            for band, tail in zip(pool.bands, tails, strict=True)
+        )
+
+    room = min(len(band.pages) * band.page_bytes for band in pool.bands)
+    most = max(len(band.pages) for band in pool.bands) * interval
+    return bisect_right(range(1, most + 1), room, key=num_bytes)
 
 
 def up(path: Path, as_json: bool) -> None:

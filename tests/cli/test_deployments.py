@@ -3,12 +3,17 @@
 import json
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.builders import BLOCK, TINY_PAGE_BYTES
+from kvcluster.cli.deployments import check
+from kvcluster.errors import PoolError
+from tests.builders import BLOCK, TINY_PAGE_BYTES, fresh_request
 from tests.deploy.commands import KVCLUSTER, error_of, output_of, write_config
+from tests.engines.hybrid_models import build_hybrid, spec_of
+from tests.in_process import InProcessCluster
 from tests.redis_process import RedisProcess
 
 # Ray would otherwise find, among the machine's processes, the cluster of another test.
@@ -40,6 +45,31 @@ def test_check_prints_the_resolved_config_without_the_password(tmp_path, dead_ad
         "tokens_per_shard": ((4 << 20) // TINY_PAGE_BYTES - 2) * BLOCK,
     }
     assert yaml.safe_load(output_of(*KVCLUSTER, "check", config)) == report
+
+
+def test_check_counts_a_hybrids_states_against_its_capacity(tmp_path, redis_server, capsys):
+    model = build_hybrid("qwen3_next")
+    model.config.save_pretrained(tmp_path / "hybrid")
+    settings = {"model": str(tmp_path / "hybrid"), "dtype": "float32", "boundary_interval": 32}
+    check(Path(write_config(tmp_path, pool={"size": "128KiB"}, **settings)), as_json=True)
+    resolved = json.loads(capsys.readouterr().out)["resolved"]
+    grows = {name: band["grows"] for name, band in resolved["sub_pools"].items()}
+    assert grows == {"full": "up", "state": "down"}
+
+    tokens, options = resolved["tokens_per_shard"], {"model": spec_of(model)}
+    with InProcessCluster(redis_server.url, 1, 128 << 10, **options) as shards:
+        worker, request = shards.attach("a", node=0), fresh_request(2 * tokens)
+        for position in sorted({tokens, *range(32, 2 * tokens, 32)}):
+            worker.save(request, worker.empty_kv(position), tokens=position)
+            if shards.counters(0).get("evictions"):
+                break
+    assert tokens < position <= tokens + 64
+
+
+def test_check_refuses_a_host_tier_with_no_room(tmp_path):
+    config = write_config(tmp_path, pool={"size": "4MiB", "host_size": 100})
+    with pytest.raises(PoolError, match=r"pool\.host_size: no room"):
+        check(Path(config), as_json=True)
 
 
 @pytest.mark.parametrize(
