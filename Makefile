@@ -1,13 +1,14 @@
 # ARGS goes to the command: make demo ARGS=--json, make test ARGS="tests/keys -x".
 BIN := .venv/bin
 
-.PHONY: help setup demo test test-slow lint format
+.PHONY: help setup demo test test-slow setup-vllm test-vllm lint format
 
 help:
 	@echo "make setup   create .venv from pinned versions, and get Redis if there is none"
 	@echo "make demo    reuse a prefix across two local Ray nodes"
 	@echo "make test    run the tests"
 	@echo "make test-slow   run those that kill processes, install packages or submit jobs"
+	@echo "make test-vllm   run the connector under real vLLM, in an environment of its own"
 	@echo "make lint    check style, types and import rules"
 	@echo "make format  apply the style"
 
@@ -24,6 +25,12 @@ test: setup
 
 test-slow: setup
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+setup-vllm: setup
+	@scripts/setup-vllm.sh >&2
+
+test-vllm: setup-vllm
+	PATH="$$PATH:$(CURDIR)/$(BIN)" scripts/offline.sh .venv-vllm/bin/python -m pytest $(or $(ARGS),tests/vllm_engine)
 
 lint: setup
 	$(BIN)/ruff check .

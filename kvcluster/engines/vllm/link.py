@@ -1,0 +1,101 @@
+"""Connects an engine to its deployment, and again whenever that has been away."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from kvcluster.client.cluster import Cluster
+from kvcluster.config.schema import REDIS_URL_VARIABLE
+from kvcluster.deploy.entry import connect
+from kvcluster.deploy.nearby import nearby_deployment
+from kvcluster.engines.vllm.log import logger
+from kvcluster.engines.vllm.options import Options
+from kvcluster.errors import DeploymentError, UnavailableError, one_line
+
+Handle = TypeVar("Handle")
+
+_CHECK_S = 1.0
+_PATIENCE_S = 5.0  # a restarted shard is found again without a new connection
+
+
+def open_cluster(options: Options) -> Cluster:
+    """Never through Ray, which has no business in an engine's process."""
+    name, url = options.deployment, options.redis_url or os.environ.get(REDIS_URL_VARIABLE)
+    if not url:
+        name, url = nearby_deployment(name)
+    return connect(name, redis_url=url)
+
+
+class Link(Generic[Handle]):
+    """Holds a cluster and what was made from it, and replaces both when that stops working."""
+
+    def __init__(
+        self,
+        options: Options,
+        make: Callable[[Cluster], Handle],
+        is_working: Callable[[Handle], bool],
+        *,
+        is_quiet: bool,
+    ) -> None:
+        self._options = options
+        self._make = make
+        self._is_working = is_working
+        self._is_quiet = is_quiet
+        self._lock = threading.Lock()
+        self._cluster: Cluster | None = None
+        self._is_down = False
+        self._closed = threading.Event()
+        self.current: Handle | None = None
+
+    def start(self) -> None:
+        """Tries once now. A deployment that is away is no error, but one that refuses us is."""
+        self.renew((DeploymentError, UnavailableError))
+        threading.Thread(target=self._run, name="kvcluster-link", daemon=True).start()
+
+    def renew(self, tolerated: tuple[type[Exception], ...] = (Exception,)) -> None:
+        with self._lock:
+            cluster = None
+            try:
+                cluster = open_cluster(self._options)
+                self.current = self._make(cluster)
+            except tolerated as error:
+                self._note(down=True, cause=one_line(error))
+            else:
+                self._cluster, cluster = cluster, self._cluster
+                self._note(down=False)
+            finally:
+                if cluster:  # the one replaced, or the one that came to nothing
+                    cluster.close()
+
+    def drop(self) -> None:
+        with self._lock:
+            cluster, self._cluster, self.current = self._cluster, None, None
+            if cluster:
+                cluster.close()
+
+    def close(self) -> None:
+        self._closed.set()
+        self.drop()
+
+    def _run(self) -> None:
+        worked_at = time.monotonic()
+        while not self._closed.wait(_CHECK_S):
+            handle = self.current
+            if handle is not None and self._is_working(handle):
+                worked_at = time.monotonic()
+                self._note(down=False)
+            elif handle is None or time.monotonic() > worked_at + _PATIENCE_S:
+                worked_at = time.monotonic()
+                self.renew()
+
+    def _note(self, *, down: bool, cause: str = "") -> None:
+        if down != self._is_down and not self._is_quiet:
+            if down:
+                logger.warning(
+                    "kvcluster is unavailable, so requests are computed in full: %s", cause
+                )
+            else:
+                logger.info("kvcluster is available again")
+        self._is_down = down

@@ -1,0 +1,71 @@
+"""Asks the cluster, off the scheduler's thread, how much of each request it has."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from kvcluster.client.cluster import Cluster
+from kvcluster.engines.vllm.link import Link
+from kvcluster.engines.vllm.log import logger
+from kvcluster.engines.vllm.options import Options
+from kvcluster.engines.vllm.requests import Adapters, to_request
+from kvcluster.errors import KVClusterError, RequestHashError, one_line
+from kvcluster.keys.request import Request
+from kvcluster.metrics.counters import Counters
+
+_THREADS = 2
+
+
+class Matcher:
+    def __init__(
+        self, vllm_config: Any, options: Options, adapters: Adapters, counters: Counters
+    ) -> None:
+        self._options = options
+        self._adapters = adapters
+        self._counters = counters
+        self._whole_items = vllm_config.model_config.is_mm_prefix_lm
+        self._threads = ThreadPoolExecutor(_THREADS, "kvcluster-match")
+        self._link: Link[Cluster] = Link(
+            options, lambda cluster: cluster, self._has_worker, is_quiet=True
+        )
+        self._link.start()
+
+    def ask(self, request: Any, weights: str) -> Future[int]:
+        """The tokens that the owners confirm. It never raises."""
+        return self._threads.submit(self._match, request, request.num_tokens, weights)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        self._link.close()
+
+    def _match(self, request: Any, num_tokens: int, weights: str) -> int:
+        try:
+            keyed = to_request(request, self._adapters.digest(request.lora_request), num_tokens)
+            return self._confirm(keyed, int(num_tokens * self._options.max_hit_ratio), weights)
+        except RequestHashError as error:
+            self._counters.add(f"uncacheable.{error.reason}")
+        except KVClusterError:
+            self._counters.add("failed_lookups")
+        except Exception as error:
+            self._counters.add("uncacheable.invalid")
+            logger.warning("kvcluster cannot key a request: %s", one_line(error))
+        return 0
+
+    def _confirm(self, request: Request, limit: int, weights: str) -> int:
+        cluster = self._link.current
+        while cluster:
+            tokens = cluster._confirm(request, self._options.name or "", weights, limit)
+            spans = ((item.runs[0][0], sum(item.runs[-1])) for item in request.media)
+            # Where an item's tokens attend to each other both ways, it is computed whole.
+            inside = [start for start, stop in spans if self._whole_items and start < tokens < stop]
+            if not inside:
+                return tokens
+            limit = min(inside)
+        return 0
+
+    def _has_worker(self, cluster: Cluster) -> bool:
+        try:
+            return any(
+                worker["name"] == self._options.name for worker in cluster.status()["workers"]
+            )
+        except KVClusterError:
+            return False

@@ -1,0 +1,91 @@
+"""From vLLM's request to the `Request` that keys it."""
+
+import itertools
+import os
+import re
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvcluster.errors import KVClusterError, RequestHashError
+from kvcluster.keys.lora import digest_adapter
+from kvcluster.keys.request import Embeddings, Media, Request
+
+
+def media_item(identifier: str, position: Any) -> Media:
+    """`position` is vLLM's `PlaceholderRange`."""
+    # Anything else is a client's own id or a request counter, which another engine may reuse.
+    if not re.fullmatch(r"[0-9a-f]{64,128}", identifier or ""):
+        raise RequestHashError("a media item's id is not a digest of its content", "media")
+    runs = [(first, last - first + 1) for first, last in position.extract_embeds_range()]
+    return Media(identifier, runs)
+
+
+def to_request(request: Any, lora: str | None, num_tokens: int) -> Request:
+    """For the first `num_tokens` or the whole prompt, whichever is longer.
+
+    Raises `RequestHashError`. The result shares nothing that vLLM will change.
+    """
+    tokens = request.all_token_ids[: max(num_tokens, request.num_prompt_tokens)]
+    return Request(
+        np.array(tokens, np.int64),
+        media=[
+            media_item(each.mm_hash or each.identifier, each.mm_position)
+            for each in request.mm_features
+        ],
+        lora=lora,
+        salt=request.cache_salt or None,
+        embeddings=embedded_spans(request.prompt_embeds, request.prompt_is_token_ids),
+    )
+
+
+def embedded_spans(values: Any, are_tokens: list[bool] | None) -> list[Embeddings]:
+    if values is None:
+        return []
+    spans, start = [], 0
+    for is_token, run in itertools.groupby(are_tokens or [False] * len(values)):
+        stop = start + len(list(run))
+        if not is_token:
+            spans.append(Embeddings(values[start:stop].clone(), start))
+        start = stop
+    return spans
+
+
+class Adapters:
+    """Content digests of an engine's LoRA adapters. Safe from many threads.
+
+    vLLM keeps an adapter's weights by its id and its cached blocks by its name and path. Once
+    the files behind either change, we cannot tell which weights made a block, and refuse it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._digests: dict[str, tuple[object, str]] = {}
+        self._first_seen: dict[object, str | None] = {}
+
+    def digest(self, lora: Any) -> str | None:
+        """Of vLLM's `LoRARequest`. It reads files that are new. Raises `RequestHashError`."""
+        if lora is None:
+            return None
+        with self._lock:
+            try:
+                digest: str | None = self._read(os.path.expanduser(lora.lora_path))
+            except (KVClusterError, OSError):
+                digest = None
+            for key in (lora.lora_int_id, (lora.lora_name, lora.lora_path)):
+                if self._first_seen.setdefault(key, digest) != digest:
+                    self._first_seen[key] = digest = None
+        if digest is None or getattr(lora, "is_3d_lora_weight", False):
+            raise RequestHashError(
+                f"the adapter {lora.lora_name!r} is no local folder, or has changed", "lora"
+            )
+        return digest
+
+    def _read(self, folder: str) -> str:
+        stats = ((path.name, path.stat()) for path in sorted(Path(folder).iterdir()))
+        stamp = [(name, stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in stats]
+        if self._digests.get(folder, (None,))[0] != stamp:
+            self._digests[folder] = stamp, digest_adapter(folder)
+        return self._digests[folder][1]

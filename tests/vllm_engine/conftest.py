@@ -1,0 +1,64 @@
+import contextlib
+import itertools
+import os
+import socket
+import sys
+
+import pytest
+
+import kvcluster
+from tests.vllm_engine.engines import ENVIRONMENT, Engine, transfer_config
+from tests.vllm_engine.models import write_model
+
+os.environ.update(ENVIRONMENT)
+os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _offline():
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.exit("vLLM would listen on outside addresses; run make test-vllm", returncode=2)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def logs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("logs")
+    return (folder / f"{number}.log" for number in itertools.count())
+
+
+@contextlib.contextmanager
+def _starter(logs):
+    with contextlib.ExitStack() as stack:
+
+        def start(model, name, node, settings=None, **options):
+            transfer = transfer_config(name=name, node=node, **options)
+            return stack.enter_context(Engine(model, next(logs), transfer, **settings or {}))
+
+        yield start
+
+
+@pytest.fixture
+def start(logs):
+    with _starter(logs) as starter:
+        yield starter
+
+
+@pytest.fixture(scope="module")
+def start_shared(logs):
+    with _starter(logs) as starter:
+        yield starter
+
+
+@pytest.fixture(scope="session")
+def two_nodes():
+    """The config has no model, and engines are told no address."""
+
+    def start(size="64MiB", **config):
+        return kvcluster.local(nodes=2, config={"pool": {"size": size, "device": "cpu"}, **config})
+
+    return start

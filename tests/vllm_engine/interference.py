@@ -1,0 +1,79 @@
+"""Run in an engine's process, to stop its connector at an exact point."""
+
+import threading
+from concurrent.futures import wait
+
+from kvcluster.client.pages import Copy
+from tests.builders import eventually
+from tests.vllm_engine.engines import core, finish, submit
+
+_go_on = threading.Event()
+
+
+def _worker_half():
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    return get_kv_transfer_group()._worker
+
+
+def look_up_only(llm, prompt):
+    """Queues a request, and returns the hit that its next step will be promised."""
+    submit(llm, [prompt])
+    (tracked,) = core(llm).scheduler.connector._scheduler._tracked.values()
+    wait([tracked.answer])
+    return tracked.answer.result()
+
+
+def abort_while_loading(llm, prompt):
+    """The load stays stuck before its copy until `resume`."""
+    _go_on.clear()
+    half = _worker_half()
+    load = half._load
+    half._load = lambda *arguments: _go_on.wait() and load(*arguments)
+    submit(llm, [prompt])
+    eventually(lambda: llm.llm_engine.step() or half._loading)
+    del half._load
+    llm.llm_engine.abort_request(list(core(llm).scheduler.requests), internal=True)
+    llm.llm_engine.step()
+
+
+def resume(llm):
+    _go_on.set()
+    return finish(llm)
+
+
+def preempt_with_saves_queued(llm, prompts, max_tokens):
+    """No save starts until a request has been preempted, and others have run in its place."""
+    _go_on.clear()
+    _worker_half()._saver.submit(_go_on.wait)
+    submit(llm, prompts, max_tokens)
+    scheduler = core(llm).scheduler
+    for _ in range(40):
+        llm.llm_engine.step()
+    victim = scheduler.running.pop()
+    scheduler._preempt_request(victim, 0.0)
+    for _ in range(40):
+        llm.llm_engine.step()
+    assert victim.num_preemptions
+    assert scheduler.connector.has_pending_block_frees()
+    return resume(llm)
+
+
+def fail_one_copy(llm, kind, after=0):
+    """Of a load, for pages of this kind."""
+    run, left = Copy.run, [after]
+
+    def failing(self, memory, *, to_pool):
+        if not to_pool and self.part.kind == kind:
+            left[0] -= 1
+            if left[0] < 0:
+                Copy.run = run
+                raise OSError("the copy failed")
+        run(self, memory, to_pool=to_pool)
+
+    Copy.run = failing
+
+
+def reset(llm):
+    assert llm.reset_prefix_cache(reset_connector=True)
+    finish(llm)

@@ -1,0 +1,44 @@
+"""Tensor parallelism, and models whose layers keep windows, latents or states."""
+
+import pytest
+
+from tests.vllm_engine import interference
+from tests.vllm_engine.engines import BLOCK, counters, used_blocks
+from tests.vllm_engine.models import assert_same, fresh_prompt, write_model
+
+
+def test_two_ranks_on_the_other_node_reuse_a_prefix(two_nodes, start, llama):
+    with two_nodes(placement={"shards_per_node": 2}) as cluster:
+        a, b = (start(llama, name, n, {"tensor_parallel_size": 2}) for n, name in enumerate("ab"))
+        a.await_attachment(cluster), b.await_attachment(cluster)
+        prompt = fresh_prompt(5 * BLOCK + 3)
+        cold, own, other = a.ask(prompt), a.ask(prompt), b.ask(prompt)
+        assert (cold.cached, other.cached) == (0, 5 * BLOCK)
+        assert_same(other, cold)
+        assert other == own
+
+
+@pytest.mark.parametrize(
+    ("kind", "pages"), [("gemma3_text", "window"), ("lfm2", "state"), ("deepseek_v3", "mla")]
+)
+def test_the_other_node_resumes(two_nodes, start, tmp_path, kind, pages):
+    model = write_model(tmp_path, kind)
+    with two_nodes() as cluster:
+        a, b = start(model, "a", 0), start(model, "b", 1)
+        a.await_attachment(cluster), b.await_attachment(cluster)
+        prompt = fresh_prompt(7 * BLOCK + 5)
+        cold, own, other = a.ask(prompt, max_tokens=BLOCK), a.ask(prompt), b.ask(prompt)
+        assert (cold.cached, own.cached, other.cached) == (0, 7 * BLOCK, 7 * BLOCK)
+        assert other == own
+        assert other.tokens == cold.tokens[:4]
+
+        turn = prompt + cold.tokens + fresh_prompt(3)
+        answer = b.ask(turn)
+        assert answer.cached == 8 * BLOCK
+        assert_same(answer, a.ask(turn, salt="cold"))
+
+        prompt = fresh_prompt(4 * BLOCK + 1)
+        cold = a.ask(prompt)
+        b.call(interference.fail_one_copy, pages)
+        assert_same(b.ask(prompt), cold)
+        assert (b.call(counters)["failed_loads"], b.call(used_blocks)) == (1, 0)

@@ -1,0 +1,150 @@
+"""Two OpenAI servers with SmolVLM, and this process as the scheduler in front of them."""
+
+import base64
+import contextlib
+import io
+import itertools
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import Image
+from transformers import AutoModelForImageTextToText
+
+import kvcluster
+from benchmarks.vllm_server import Server
+from kvcluster import KVClusterError
+from kvcluster.engines.vllm import RequestBuilder
+from tests.builders import eventually
+from tests.vllm_engine.engines import BLOCK, transfer_config
+from tests.vllm_engine.models import write_adapter
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def arguments(tmp_path_factory):
+    adapter = write_adapter(
+        tmp_path_factory.mktemp("adapter"),
+        AutoModelForImageTextToText.from_pretrained(MODEL),
+        seed=0,
+        targets=r".*text_model\.layers\.0\.self_attn\.(q|v)_proj",
+    )
+    return [
+        *(MODEL, "--dtype=float32", "--enforce-eager", f"--block-size={BLOCK}"),
+        *("--max-model-len=512", "--max-num-batched-tokens=512", "--max-num-seqs=4"),
+        *("--kv-cache-memory-bytes=256M", "--skip-mm-profiling", "--enable-prompt-tokens-details"),
+        *("--mm-processor-kwargs", json.dumps({"do_image_splitting": False})),
+        *("--limit-mm-per-prompt", json.dumps({"image": 1})),
+        *("--enable-lora", "--lora-modules", f"styled={adapter}"),
+    ]
+
+
+@pytest.fixture(scope="module")
+def served(two_nodes, arguments, logs):
+    with two_nodes("256MiB") as cluster, contextlib.ExitStack() as stack:
+        flags = (
+            ["--kv-transfer-config", json.dumps(transfer_config(name=name, node=node))]
+            for node, name in enumerate("ab")
+        )
+        a, b = (stack.enter_context(Server([*arguments, *each], next(logs))) for each in flags)
+        a.wait(), b.wait()
+        scheduler = stack.enter_context(kvcluster.connect(redis_url=cluster.redis_url))
+        eventually(lambda: len(scheduler.status()["workers"]) == 2)
+        yield scheduler, a, b
+
+
+@pytest.fixture(scope="module")
+def builder(arguments):
+    return RequestBuilder(arguments)
+
+
+def image(seed, **fields):
+    file = io.BytesIO()
+    pixels = np.random.default_rng(seed).integers(256, size=(8, 8, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(file, "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}, **fields}
+
+
+def text():
+    words = "The tide came in over the flats, and the boats that lay there began to float. " * 2
+    return {"type": "text", "text": f"Note {next(_numbers)}. {words}"}
+
+
+def chat(*parts, **fields):
+    message = {"role": "user", "content": list(parts)}
+    return {"model": MODEL, "messages": [message], "temperature": 0, "max_tokens": 4} | fields
+
+
+def ask(server, body):
+    reply = server.post("chat/completions" if "messages" in body else "completions", body)
+    (choice,), usage = reply["choices"], reply["usage"]
+    return choice.get("message") or choice["text"], usage["prompt_tokens_details"]["cached_tokens"]
+
+
+def whole_blocks(request):
+    return (len(request.tokens) - 1) // BLOCK * BLOCK
+
+
+CASES = {
+    "text": lambda: chat(text(), text()),
+    "completion": lambda: {"prompt": text()["text"] * 2, "temperature": 0, "max_tokens": 4},
+    "image": lambda: chat(text(), image(0), text()),
+    "lora": lambda: chat(text(), text(), model="styled"),
+    "salt": lambda: chat(text(), text(), cache_salt="tenant-a"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_scheduler_predicts_the_other_nodes_cached_tokens(served, builder, case):
+    (scheduler, a, b), body = served, CASES[case]()
+    request = builder.build(body)
+    assert scheduler.lookup(request, worker="a").tokens == 0
+    output, cached = ask(a, body)
+    assert cached == 0
+    eventually(lambda: scheduler.lookup(request, worker="b").tokens == whole_blocks(request))
+    assert ask(b, body) == (output, whole_blocks(request))
+    assert whole_blocks(request) >= 2 * BLOCK
+
+
+def test_another_image_salt_or_adapter_is_predicted_to_miss_and_does(served, builder):
+    (scheduler, a, b), before, after = served, text(), text()
+    first = chat(before, image(1), after)
+    ask(a, first)
+    eventually(lambda: scheduler.lookup(builder.build(first)).tokens > 3 * BLOCK)
+    others = [
+        (chat(before, image(2), after), BLOCK),
+        (first | {"cache_salt": "tenant-b"}, 0),
+        (first | {"model": "styled"}, 0),
+    ]
+    for body, expected in others:
+        assert scheduler.lookup(builder.build(body), worker="b").tokens == expected
+        assert ask(b, body)[1] == expected
+
+
+def test_an_image_that_cannot_be_keyed_affects_only_its_request(served, builder):
+    (scheduler, a, b), good = served, chat(text(), text())
+    unkeyed = chat(text(), image(3, uuid="picture-1"))
+    with pytest.raises(KVClusterError, match="not a digest of its content"):
+        builder.build(unkeyed)
+    with ThreadPoolExecutor() as threads:
+        colds = list(threads.map(lambda body: ask(a, body), (unkeyed, good)))
+        eventually(lambda: scheduler.lookup(builder.build(good)).tokens)
+        warms = list(threads.map(lambda body: ask(b, body), (unkeyed, good)))
+    assert warms == [colds[0], (colds[1][0], whole_blocks(builder.build(good)))]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"model": "unknown", "prompt": "a"}, "neither the model nor a known adapter"),
+        ({"prompt": ["a", "b"]}, "2 prompts"),
+        ({"messages": 5}, "refuses the body"),
+    ],
+)
+def test_a_bad_body_names_its_cause(builder, body, cause):
+    with pytest.raises(KVClusterError, match=cause):
+        builder.build(body)
