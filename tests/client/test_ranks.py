@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 
+import psutil
 import pytest
 
 import kvcluster
@@ -87,17 +88,23 @@ def test_invalidation_fences_off_a_frozen_shard(sharded):
     cluster, a, b = sharded
     request = fresh_request(65)
     for rank in a:
-        rank.save(request, rank.empty_kv(64))
-    before = cluster.status()["shards"][1]
+        eventually(lambda rank=rank: rank.save(request, rank.empty_kv(64)) == 64)
+
+    def listed():
+        return next((s for s in cluster.status()["shards"] if s["name"] == a[1].shard), None)
+
+    before = eventually(listed)
     os.kill(before["pid"], signal.SIGSTOP)
     try:
+        # Its other threads go on answering until one of them has taken the signal.
+        eventually(lambda: psutil.Process(before["pid"]).status() == psutil.STATUS_STOPPED)
         assert cluster.invalidate(salt=request.salt) == 4
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.kill(before["pid"], signal.SIGCONT)
     assert [rank.load(request, rank.empty_kv(64)) for rank in (*a, *b)] == [0] * 4
     eventually(lambda: a[1].save(request, a[1].empty_kv(64)) == 64)
-    assert cluster.status()["shards"][1]["incarnation"] != before["incarnation"]
+    eventually(lambda: (now := listed()) and now["incarnation"] != before["incarnation"])
 
 
 @pytest.mark.slow
