@@ -87,8 +87,6 @@ class _WatchedAllocator(Allocator):
         self._server = server
 
     def allocate(self, band: int) -> Handle | None:
-        # In a split, each allocator has one band of its own.
-        band = band if len(self.geometry.bands) > 1 else 0
         handle = super().allocate(band)
         if handle is None:
             self._server.note_no_room()
@@ -96,9 +94,6 @@ class _WatchedAllocator(Allocator):
             self.saved_bytes += self.geometry.bands[band].page_bytes
         self._server.is_evicting = handle is None
         return handle
-
-    def could_make_room(self, band: int) -> bool:
-        return super().could_make_room(band if len(self.geometry.bands) > 1 else 0)
 
 
 class Server:
@@ -122,9 +117,10 @@ class Server:
         num_hit = 0
         for number, prompt in enumerate(prompts):
             lease = LeaseId(b"engine", number)
-            chains = prompt.keys
             if len(self._stores) == 1:
-                chains = [list(itertools.chain(*chains))]
+                chains = [list(itertools.chain(*prompt.keys))]
+            else:  # a key's first byte is its band, and each store of a split has only band 0
+                chains = [[b"\0" + key[1:] for key in keys] for keys in prompt.keys]
             is_hit = all(all(s.has(keys)) for s, keys in zip(self._stores, chains, strict=True))
             num_hit += is_hit * prompt.num_blocks
             for store, keys in zip(self._stores, chains, strict=True):
