@@ -1,11 +1,16 @@
 """Actor calls that end by a deadline, and fail with kvcluster's own errors."""
 
+import threading
 import time
+from concurrent.futures import Future
 from typing import Any
 
 import ray
 
 from kvcluster.errors import KVClusterError, UnavailableError, one_line
+
+_FIND_S = 30.0
+_finders = threading.BoundedSemaphore(64)
 
 
 def result(reference: Any, timeout_s: float, what: str) -> Any:
@@ -26,8 +31,28 @@ def call(actor: Any, deadline: float, method: str, *arguments: object) -> Any:
     return result(getattr(actor, method).remote(*arguments), deadline - time.monotonic(), method)
 
 
-def find_actor(name: str, namespace: str) -> Any:
+class NoSuchActorError(UnavailableError):
+    """Ray's head has said so. Any other failure to find an actor leaves open that it exists."""
+
+
+def find_actor(name: str, namespace: str, deadline: float | None = None) -> Any:
+    """`ray.get_actor` takes no timeout and waits for Ray's head, so it runs on a spare thread."""
+    deadline = time.monotonic() + _FIND_S if deadline is None else deadline
+    found: Future[Any] = Future()
+
+    def find() -> None:
+        try:
+            found.set_result(ray.get_actor(name, namespace=namespace))
+        except Exception as error:
+            found.set_exception(error)
+        finally:
+            _finders.release()
+
+    if _finders.acquire(timeout=max(deadline - time.monotonic(), 0)):
+        threading.Thread(target=find, name="kvcluster-find", daemon=True).start()
     try:
-        return ray.get_actor(name, namespace=namespace)
-    except (ValueError, ray.exceptions.RayError):
-        raise UnavailableError(f"Ray has no actor {name} in {namespace}") from None
+        return found.result(max(deadline - time.monotonic(), 0))
+    except ValueError:
+        raise NoSuchActorError(f"Ray has no actor {name} in {namespace}") from None
+    except (TimeoutError, ray.exceptions.RayError) as error:
+        raise UnavailableError(f"Ray did not say where {name} is: {one_line(error)}") from None

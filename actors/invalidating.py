@@ -9,7 +9,7 @@ import ray
 from kvcluster.config.schema import Config
 from kvcluster.errors import UnavailableError
 from kvcluster.store.invalidation import Selector
-from kvcluster_actors.calls import find_actor, result
+from kvcluster_actors.calls import NoSuchActorError, find_actor, result
 from kvcluster_actors.names import namespace_of, shard_actor_names
 
 
@@ -35,19 +35,20 @@ def _round(config: Config, *arguments: object) -> int:
         calls: dict[str, tuple[Any, Any]] = {}
         for name in names:
             try:
-                actor = find_actor(name, namespace_of(config.name))
-            except UnavailableError:  # it has just gone for good
+                actor = find_actor(name, namespace_of(config.name), deadline)
+            except NoSuchActorError:  # it has just gone for good
                 continue
             calls[name] = actor, actor.invalidate.remote(*arguments)
-        patience = time.monotonic() + config.timeouts.lapse_s
+        waiting = [pending for _, pending in calls.values()]
+        _, silent = ray.wait(waiting, num_returns=len(waiting), timeout=config.timeouts.lapse_s)
         for name, (actor, pending) in calls.items():
-            try:
-                num_pages += result(pending, patience - time.monotonic(), name)
-                done.add(name)
-            except UnavailableError:
-                if time.monotonic() < patience:  # restarting already
+            if pending not in silent:
+                try:
+                    num_pages += result(pending, config.timeouts.call_s, name)
+                    done.add(name)
+                except UnavailableError:  # restarting already
                     time.sleep(0.1)
-                elif name not in killed:
-                    killed.add(name)
-                    ray.kill(actor, no_restart=False)
+            elif name not in killed:
+                killed.add(name)
+                ray.kill(actor, no_restart=False)
     return num_pages

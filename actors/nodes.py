@@ -24,12 +24,16 @@ def live_nodes() -> list[Node]:
     ]
 
 
+def pinned_to(node_id: str) -> dict[str, Any]:
+    return {
+        "num_cpus": 0,
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False),
+    }
+
+
 def options_on(node: Node, with_gpus: bool) -> dict[str, Any]:
     """Takes no GPU resource: any fraction of one would keep an engine off that GPU."""
-    options = {
-        "num_cpus": 0,
-        "scheduling_strategy": NodeAffinitySchedulingStrategy(node.id, soft=False),
-    }
+    options = pinned_to(node.id)
     if with_gpus:
         variables = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
         if LOCAL_NODE_LABEL in node.labels:

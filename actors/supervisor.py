@@ -20,8 +20,9 @@ from kvcluster.store.invalidation import Selector
 from kvcluster_actors.calls import find_actor, result
 from kvcluster_actors.invalidating import invalidate
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of, shard_actor_names
-from kvcluster_actors.nodes import gpus_of, live_nodes, options_on
+from kvcluster_actors.nodes import gpus_of, live_nodes, options_on, pinned_to
 from kvcluster_actors.shard import ShardActor
+from kvcluster_actors.silences import Silences
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class Supervisor:
         self._lock = threading.Lock()
         self._gpus: dict[str, list[str]] = {}
         self._checks: dict[str, Any] = {}  # each shard's unanswered call
+        self._silences = Silences(config.timeouts)
         self._progress = Progress({"the supervisor": "starting"}, {})
         self._heard_from_all = threading.Event()
         self._stopping = threading.Event()
@@ -119,6 +121,7 @@ class Supervisor:
             if not name.endswith(suffixes):
                 ray.kill(find_actor(name, self._namespace))
                 self._checks.pop(name, None)
+                self._silences.end(name, answered=True)
         actors = {}
         for node in nodes:
             try:
@@ -167,13 +170,20 @@ class Supervisor:
         for placement, pending in zip(actors, calls, strict=True):
             if pending not in answered:
                 progress.waiting[placement.name] = "its actor has not answered"
+                socket = f"kvcluster/{self._config.name}/{placement.actor_name}"
+                self._silences.note(
+                    placement.actor_name, actors[placement], socket, pinned_to(placement.node_id)
+                )
                 continue
             del self._checks[placement.actor_name]
             try:
                 state = result(pending, self._config.timeouts.call_s, "starting")
             except KVClusterError as error:
                 _note(progress, placement.name, error)
+                # A restart fails the call too, and is no sign of life.
+                self._silences.end(placement.actor_name, answered=False)
                 continue
+            self._silences.end(placement.actor_name, answered=True)
             with self._lock:
                 self._geometry = self._geometry or state.geometry
             if state.index_failure:

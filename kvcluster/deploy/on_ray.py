@@ -13,14 +13,14 @@ from typing import Any
 import ray
 
 from kvcluster.config.schema import Config
-from kvcluster.errors import DeploymentError, KVClusterError, UnavailableError, one_line
+from kvcluster.errors import DeploymentError, KVClusterError, one_line
 from kvcluster.index.opening import MEMORY_SCHEME
 from kvcluster.index.records import Geometry, require_protocol
 from kvcluster.index.redis_index import RedisIndex
 from kvcluster.index.redis_server import RedisServer
 from kvcluster.shard.placement import select_nodes
 from kvcluster.store.invalidation import Selector
-from kvcluster_actors.calls import call, find_actor, result
+from kvcluster_actors.calls import NoSuchActorError, call, find_actor, result
 from kvcluster_actors.index import IndexActor
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of, shard_actor_names
 from kvcluster_actors.nodes import live_nodes
@@ -54,7 +54,7 @@ def start(config: Config, geometry: Geometry | None) -> str:
     """Returns the control socket once every shard serves. A new one that fails is removed."""
     try:
         supervisor, is_new = find_actor(SUPERVISOR_NAME, namespace_of(config.name)), False
-    except UnavailableError:
+    except NoSuchActorError:
         supervisor, is_new = _create_supervisor(config, geometry), True
     # Also for a new one: of two racing deployments, one gets the other's supervisor.
     _require_same(config, geometry, *_settings(supervisor, config.timeouts.start_s))
@@ -68,10 +68,8 @@ def start(config: Config, geometry: Geometry | None) -> str:
 
 
 def invalidate(name: str, control: str, selector: Selector, timeout_s: float) -> int:
-    supervisor, deadline = (
-        find_actor(SUPERVISOR_NAME, namespace_of(name)),
-        time.monotonic() + timeout_s,
-    )
+    deadline = time.monotonic() + timeout_s
+    supervisor = find_actor(SUPERVISOR_NAME, namespace_of(name), deadline)
     if call(supervisor, deadline, "control") != control:
         raise DeploymentError(
             f"this Ray cluster's {name!r} is not the one connected to; connect again"
@@ -82,7 +80,7 @@ def invalidate(name: str, control: str, selector: Selector, timeout_s: float) ->
 def deployed_config(name: str) -> Config:
     try:
         supervisor = find_actor(SUPERVISOR_NAME, namespace_of(name))
-    except UnavailableError:
+    except NoSuchActorError:
         raise DeploymentError(f"this Ray cluster has no deployment named {name!r}") from None
     return _settings(supervisor, _CALL_S)[0]
 
@@ -90,7 +88,7 @@ def deployed_config(name: str) -> Config:
 def stop(name: str) -> bool:
     """Ends the actors and removes their index entries. False if there were none."""
     namespace, config, found = namespace_of(name), None, False
-    with contextlib.suppress(UnavailableError):
+    with contextlib.suppress(NoSuchActorError):
         supervisor, found = find_actor(SUPERVISOR_NAME, namespace), True
         with contextlib.suppress(KVClusterError):  # a broken or older deployment must stop too
             config = _settings(supervisor, _CALL_S)[0]
@@ -98,7 +96,7 @@ def stop(name: str) -> bool:
         ray.kill(supervisor)
     shards = []
     for actor_name in shard_actor_names(name):
-        with contextlib.suppress(UnavailableError):
+        with contextlib.suppress(NoSuchActorError):
             shards.append(find_actor(actor_name, namespace))
     if shards:
         ray.wait([shard.stop.remote() for shard in shards], num_returns=len(shards), timeout=5)
