@@ -43,7 +43,7 @@ class RedisProcess:
     def _answers(self):
         try:
             return self.client.ping()
-        except redis.AuthenticationError:
+        except (redis.AuthenticationError, redis.ResponseError):
             return True
         except redis.ConnectionError:
             return False

@@ -6,13 +6,18 @@ import os
 import threading
 from collections.abc import Iterator
 
-from kvcluster.errors import KVClusterError, UnavailableError
+from msgspec import msgpack
+
+from kvcluster.errors import ConfigError, KVClusterError, UnavailableError
 from kvcluster.index.records import ShardRecord
 from kvcluster.rpc.calls import Channel
 from kvcluster.shard.api import Attachment, EngineApi
 from kvcluster.transfer.mapping import MappedPool
 
 logger = logging.getLogger(__name__)
+
+MAX_ATTACHMENT_BYTES = 1 << 20
+"""Every heartbeat carries it to the index, and every scheduler reads it from there."""
 
 
 class Session:
@@ -64,6 +69,8 @@ class Session:
             self.calls.beat(self.id, held, next_lease)
         except KVClusterError:
             self.is_answering = False
+            # A load that waits out `pull_s` would otherwise do so on a frozen shard too.
+            self.channel.interrupt()
         else:
             self.is_answering = True
 
@@ -82,6 +89,11 @@ class SessionKeeper:
     """Beats, unmaps a dead pool even when the engine is idle, and attaches to its successor."""
 
     def __init__(self, shard: ShardRecord, attachment: Attachment) -> None:
+        if (size := len(msgpack.encode(attachment.rank))) > MAX_ATTACHMENT_BYTES:
+            raise ConfigError(
+                f"a worker's name, endpoint, labels and adapters take {size:,} bytes, "
+                f"over the limit of {MAX_ATTACHMENT_BYTES:,}"
+            )
         self._shard = shard
         self._attachment = attachment
         self._session: Session | None = Session(shard, attachment)

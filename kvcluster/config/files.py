@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from difflib import get_close_matches
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from kvcluster.config.schema import Config
 from kvcluster.errors import ConfigError
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+MAX_CONFIG_BYTES = 64 << 10
+MAX_CONFIG_VALUES = 10_000
 
 
 def load_config(source: ConfigSource) -> Config:
@@ -29,6 +32,19 @@ def load_config(source: ConfigSource) -> Config:
 class _UniqueKeyLoader(yaml.SafeLoader):
     """Refuses a repeated key, of which YAML would silently keep the last."""
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        # Aliases can make a short file stand for billions of values, or for an endless nest.
+        waiting, num_values = [node], 0
+        while waiting:
+            inner = waiting.pop()
+            if isinstance(inner, yaml.CollectionNode):
+                is_mapping = isinstance(inner, yaml.MappingNode)
+                waiting += chain.from_iterable(inner.value) if is_mapping else inner.value
+                num_values += len(inner.value)
+            if num_values > MAX_CONFIG_VALUES:
+                raise yaml.MarkedYAMLError(problem=f"more than {MAX_CONFIG_VALUES:,} values")
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -42,9 +58,12 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 
 def _read(path: Path) -> Mapping[str, Any]:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_CONFIG_BYTES:
+        raise ConfigError(f"{path} is over {MAX_CONFIG_BYTES >> 10} KiB, the limit for a config")
     try:
         text = content.decode(json.detect_encoding(content))
         # Text copied from a web page has no-break spaces, which look like any other.
@@ -56,8 +75,8 @@ def _read(path: Path) -> Mapping[str, Any]:
         # The error's own text quotes the line, which may hold a password.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; use spaces, not tabs" if r"'\t'" in str(error.problem) else ""
-        raise ConfigError(f"{path}{line}: {error.problem}{hint}") from None
-    except (yaml.YAMLError, ValueError, RecursionError):
+        raise ConfigError(f"{path}{line}: {_printable(str(error.problem))}{hint}") from None
+    except Exception:  # for a value that does not suit its tag, PyYAML raises whatever comes
         raise ConfigError(f"{path} is not YAML or JSON in UTF-8 or UTF-16") from None
     if settings is None:
         raise ConfigError(f"{path} is empty")
@@ -82,7 +101,11 @@ def _describe(problem: ErrorDetails) -> str:
             message += f"; did you mean {close[0]}?"
     elif problem["type"] == "model_type":
         message = f"expected a section with {', '.join(_keys_of(path))}"
-    return f"{'.'.join(path)}: {message}" if path else message
+    return _printable(f"{'.'.join(path)}: {message}" if path else message)
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _keys_of(path: list[str]) -> list[str]:

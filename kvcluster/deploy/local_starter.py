@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from kvcluster.shard.placement import LOCAL_GPUS_LABEL, LOCAL_NODE_LABEL
 from kvcluster.transfer.gpus import visible_gpus
 
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum: no KV goes there
+_RESTART_S = 1.0
 
 
 def main() -> None:
@@ -94,7 +96,8 @@ def _gpu_ordinals(config: Config, node: int) -> list[int]:
 def _start_redis(program: str, scratch: str) -> str:
     """On a socket file in the scratch folder, which only this user can enter."""
     socket = os.path.join(scratch, "redis.sock")
-    process = subprocess.Popen([program, "--port", "0", "--unixsocket", socket, "--save", ""])
+    command = [program, "--port", "0", "--unixsocket", socket, "--save", ""]
+    process = subprocess.Popen(command)
     server, deadline = RedisServer(f"unix://{socket}", timeout_s=5), time.monotonic() + 20
     while True:
         try:
@@ -104,7 +107,16 @@ def _start_redis(program: str, scratch: str) -> str:
                 raise DeploymentError(f"{program} did not start") from None
             time.sleep(0.02)
         else:
+            threading.Thread(target=_keep_running, args=(process, command), daemon=True).start()
             return server.address
+
+
+def _keep_running(process: subprocess.Popen[bytes], command: list[str]) -> None:
+    """Nobody else could restart a private Redis."""
+    while True:
+        process.wait()
+        time.sleep(_RESTART_S)
+        process = subprocess.Popen(command)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 import redis
 
 from kvcluster.config.urls import redact
 from kvcluster.errors import ConfigError, UnavailableError, one_line
+from kvcluster.rpc.breaker import Breaker
 
 _REST_S = 0.5
 
@@ -16,6 +18,9 @@ class RedisServer:
     def __init__(self, url: str, timeout_s: float) -> None:
         self.address = redact(url)
         try:
+            if url.startswith("redis") and any("@" in part for part in urlsplit(url)[2:]):
+                # Part of the password would be taken for the host, and be shown as that.
+                raise ValueError("percent-encode any '/', '?', '#' or '@' in the password")
             # Unlike Redis(host=...), from_url does not retry, so the timeout is the deadline.
             self.client = redis.Redis.from_url(
                 url,
@@ -25,21 +30,26 @@ class RedisServer:
             )
         except ValueError as error:
             raise ConfigError(f"Redis address {self.address}: {error}") from None
-        self._resting_until = 0.0
+        self._timeout_s = timeout_s
+        self._breaker = Breaker(_REST_S)
         self._failure = ""
 
     @contextmanager
     def guarded(self) -> Iterator[redis.Redis]:
-        """Turns any failure into `UnavailableError`. After a timeout it rests, and fails fast."""
-        if time.monotonic() < self._resting_until:
+        """Turns any failure into `UnavailableError`. A slow one opens the breaker."""
+        if not self._breaker.admits(self._timeout_s):
             raise UnavailableError(self._failure)
+        began_at = time.monotonic()
         try:
             yield self.client
         except (redis.RedisError, OSError) as error:
-            self._failure = f"Redis at {self.address} is unavailable: {one_line(error)}"
-            if isinstance(error, redis.TimeoutError):
-                self._resting_until = time.monotonic() + _REST_S
+            self._failure = f"Redis at {self.address} is unavailable: {_describe(error)}"
+            if time.monotonic() - began_at > self._timeout_s / 2:
+                self._breaker.trip()
+            else:  # a refusal costs nobody any time
+                self._breaker.reset()
             raise UnavailableError(self._failure) from None
+        self._breaker.reset()
 
     def require_usable(self) -> None:
         with self.guarded() as client:
@@ -51,3 +61,8 @@ class RedisServer:
             raise ConfigError(f"Redis at {self.address} is a Redis Cluster; use a single server")
         if int(str(info["redis_version"]).split(".")[0]) < 7:
             raise ConfigError(f"Redis at {self.address} is {info['redis_version']}; 7.0 is needed")
+
+
+def _describe(error: Exception) -> str:
+    # A server that does not know HELLO or AUTH quotes their arguments, the password among them.
+    return one_line(error).partition(", with args beginning with")[0]

@@ -19,6 +19,7 @@ from kvcluster.keys.encoding import (
     pack_numbers,
     text_field,
 )
+from kvcluster.keys.limits import MAX_TOKENS, require_within
 from kvcluster.keys.request import Embeddings
 from kvcluster.keys.values import is_integer
 
@@ -64,6 +65,7 @@ def _raw_rows(values: Any) -> tuple[str, NDArray[np.uint8]]:
         raise _refusal(f"must be floating-point, not {dtype}")
     if values.ndim != 2 or 0 in values.shape:
         raise _refusal(f"must have the shape (positions, width), not {tuple(values.shape)}")
+    require_within(len(values), MAX_TOKENS, "embeddings")
     if torch is not None and is_tensor:
         # As bytes before numpy sees them, since it has no bfloat16.
         raw = values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()

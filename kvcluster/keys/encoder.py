@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kvcluster.errors import RequestHashError
 from kvcluster.keys.embeddings import embedding_fields
 from kvcluster.keys.encoding import NUMBER_LIMIT, Tag, numbers_field, text_field
+from kvcluster.keys.limits import MAX_TEXT_LENGTH, MAX_TOKENS, require_within
 from kvcluster.keys.media import MediaLayout
 from kvcluster.keys.namespace import Namespace
 from kvcluster.keys.request import Request
@@ -52,6 +53,7 @@ class RequestEncoder:
         """For the tokens at `start` and on: equal to that slice of the whole's key tokens."""
         values = token_array(tokens)
         stop = start + len(values)
+        require_within(stop, MAX_TOKENS, "tokens")
         self._check_rope(stop)
         runs = list(self._media.within(start, stop))
         if not runs:
@@ -121,6 +123,7 @@ def _salt_field(salt: object) -> bytes:
         return b""
     if not isinstance(salt, str):
         raise RequestHashError(f"salt must be text, not {type(salt).__name__}", "salt")
+    require_within(len(salt), MAX_TEXT_LENGTH, "characters of salt")
     return text_field(Tag.SALT, salt)
 
 
@@ -129,4 +132,5 @@ def _lora_field(lora: object) -> bytes:
         return b""
     if not isinstance(lora, str) or not lora:
         raise RequestHashError("lora must be the digest of an adapter's content, as text", "lora")
+    require_within(len(lora), MAX_TEXT_LENGTH, "characters of lora")
     return text_field(Tag.LORA, lora)

@@ -9,10 +9,12 @@ With a vocabulary of 1000, and one item in the runs (1, 2) and (4, 2):
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from operator import length_hint
 from typing import Any, NamedTuple
 
 from kvcluster.errors import RequestHashError
 from kvcluster.keys.encoding import NUMBER_LIMIT, Tag, field, numbers_field, pack_numbers, pack_text
+from kvcluster.keys.limits import MAX_MEDIA_ITEMS, MAX_MEDIA_RUNS, MAX_TEXT_LENGTH, require_within
 from kvcluster.keys.request import Media
 from kvcluster.keys.values import is_integer
 
@@ -40,6 +42,9 @@ class MediaLayout:
             raise RequestHashError(
                 "media cannot be keyed, since the model's vocab_size is unknown", "vocab_size"
             )
+        require_within(len(media), MAX_MEDIA_ITEMS, "media items")
+        runs = (getattr(each, "runs", ()) for each in media)
+        require_within(sum(map(length_hint, runs)), MAX_MEDIA_RUNS, "media runs")
         self._runs: list[Run] = []
         self.fields: list[tuple[int, bytes]] = []
         """Each with the position that it describes."""
@@ -74,6 +79,7 @@ def _runs_of(media: Media, vocab_size: int) -> Iterator[tuple[Run, _Item]]:
         raise RequestHashError(f"expected Media, not {type(media).__name__}", "unknown")
     if not isinstance(media.id, str) or not media.id:
         raise RequestHashError("a media item needs an id, as text", "media")
+    require_within(len(media.id), MAX_TEXT_LENGTH, "characters of a media id")
     spans = _checked_spans(media.runs)
     item = _Item(media.id, spans[0][0], sum(length for _, length in spans))
     if max(sum(spans[-1]), vocab_size + item.length) >= NUMBER_LIMIT:

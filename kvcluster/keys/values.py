@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcluster.errors import RequestHashError
+from kvcluster.keys.limits import MAX_TOKENS, require_within
 
 
 def is_integer(value: object) -> TypeGuard[int]:
@@ -16,6 +17,7 @@ def is_integer(value: object) -> TypeGuard[int]:
 def token_array(tokens: Any) -> NDArray[Any]:
     """May share memory with `tokens`. Values are not checked: a placeholder can be negative."""
     if isinstance(tokens, list | tuple | range):
+        require_within(len(tokens), MAX_TOKENS, "tokens")
         for code in "Iq":  # The unsigned conversion is the faster, and nearly always enough.
             packed = array(code)
             try:

@@ -15,14 +15,17 @@ import msgspec
 from msgspec import msgpack
 
 from kvcluster import errors
-from kvcluster.rpc.sockets import Acceptor, connect_local, receive_exactly, serve_local
+from kvcluster.rpc.sockets import Acceptor, connect_local, hang_up, receive_exactly, serve_local
 
 logger = logging.getLogger(__name__)
 
 MAX_FRAME_BYTES = 64 << 20
+_MAX_IDLE = 32
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _LENGTH = struct.Struct("<I")
 # A call is (method, arguments). A reply is ("", result) or (error class, message).
 _ENVELOPE = msgpack.Decoder(tuple[str, msgspec.Raw])
+_ERRORS = {name: each for name, each in vars(errors).items() if isinstance(each, type)}
 
 Interface = TypeVar("Interface")
 
@@ -57,10 +60,16 @@ class Channel:
     def __init__(self, name: str) -> None:
         self._name = name
         self._idle: list[socket.socket] = []
+        self._busy: set[socket.socket] = set()
 
     def bind(self, interface: Callable[..., Interface], timeout_s: float) -> Interface:
         """Its methods raise what the server raised, or `UnavailableError` after `timeout_s`."""
         return proxy(interface, partial(self._call, interface, timeout_s))
+
+    def interrupt(self) -> None:
+        """Makes the calls that are waiting fail now. The server may still carry them out."""
+        for sock in list(self._busy):
+            hang_up(sock)
 
     def close(self) -> None:
         idle, self._idle = self._idle, []
@@ -75,12 +84,17 @@ class Channel:
             raise errors.UnavailableError(
                 f"{self._name} did not answer {method}: {errors.one_line(error)}"
             ) from None
-        if error_class:
-            raise getattr(errors, error_class, errors.KVClusterError)(msgpack.decode(body))
-        return _decoders(interface)[method][1].decode(body)
+        try:
+            if not error_class:
+                return _decoders(interface)[method][1].decode(body)
+            message = msgpack.decode(body, type=str)
+        except _UNREADABLE as error:
+            raise errors.MismatchError(f"protocol: bad reply to {method}: {error}") from None
+        raise _ERRORS.get(error_class, errors.KVClusterError)(message)
 
     def _exchange(self, call: object, timeout_s: float) -> tuple[str, msgspec.Raw]:
         sock = self._take_idle() or connect_local(self._name, timeout_s)
+        self._busy.add(sock)
         try:
             sock.settimeout(timeout_s)
             _send(sock, call)
@@ -88,7 +102,12 @@ class Channel:
         except BaseException:
             sock.close()  # a late reply must never be read as the next call's
             raise
-        self._idle.append(sock)
+        finally:
+            self._busy.discard(sock)
+        if len(self._idle) < _MAX_IDLE:
+            self._idle.append(sock)
+        else:
+            sock.close()
         return reply
 
     def _take_idle(self) -> socket.socket | None:
@@ -116,8 +135,8 @@ def _decoders(interface: type) -> dict[str, tuple[msgpack.Decoder[Any], msgpack.
 def _answer(interface: type, target: object, method: str, body: msgspec.Raw) -> tuple[str, object]:
     try:
         arguments = _decoders(interface)[method][0].decode(body)
-    except (KeyError, msgspec.DecodeError) as error:
-        return errors.MismatchError.__name__, f"protocol: bad call to {method}: {error}"
+    except (KeyError, *_UNREADABLE) as error:
+        return errors.MismatchError.__name__, f"protocol: bad call to {method[:80]!r}: {error}"
     try:
         return "", getattr(target, method)(*arguments)
     except errors.KVClusterError as error:
@@ -129,14 +148,19 @@ def _answer(interface: type, target: object, method: str, body: msgspec.Raw) -> 
 
 def _send(sock: socket.socket, message: object) -> None:
     body = msgpack.encode(message)
+    _require_fit(len(body))
     sock.sendall(_LENGTH.pack(len(body)) + body)
 
 
 def _receive(sock: socket.socket) -> tuple[str, msgspec.Raw]:
     (size,) = _LENGTH.unpack(receive_exactly(sock, _LENGTH.size))
-    if size > MAX_FRAME_BYTES:
-        raise ConnectionError(f"a frame of {size} bytes exceeds the limit of {MAX_FRAME_BYTES}")
+    _require_fit(size)
     try:
         return _ENVELOPE.decode(receive_exactly(sock, size))
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except _UNREADABLE as error:
         raise ConnectionError(f"a malformed frame: {error}") from None
+
+
+def _require_fit(size: int) -> None:
+    if size > MAX_FRAME_BYTES:
+        raise ConnectionError(f"a frame of {size} bytes exceeds the limit of {MAX_FRAME_BYTES}")

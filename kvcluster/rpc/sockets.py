@@ -9,6 +9,8 @@ import time
 import weakref
 from collections.abc import Callable
 
+MAX_CONNECTIONS = 2048
+"""To one server, each of which takes a thread there."""
 _CREDENTIALS = struct.Struct("3i")
 _connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -43,10 +45,18 @@ def serve_local(name: str, handle: Callable[[socket.socket], None]) -> "Acceptor
     return Acceptor(socket.create_server(f"\0{name}", family=socket.AF_UNIX), guarded)
 
 
+def peer_pid(sock: socket.socket) -> int:
+    return _credentials(sock)[0]
+
+
+def _credentials(sock: socket.socket) -> tuple[int, ...]:
+    packed = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(packed)
+
+
 def _require_own_user(sock: socket.socket) -> None:
     # An abstract socket has no file permissions, so both ends ask the kernel who the other is.
-    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    _, uid, _ = _CREDENTIALS.unpack(credentials)
+    _, uid, _ = _credentials(sock)
     if 0 not in (uid, os.geteuid()) and uid != os.geteuid():
         raise PermissionError(f"the other end runs as user {uid}, and we as {os.geteuid()}")
 
@@ -64,11 +74,11 @@ class Acceptor:
 
     def close(self) -> None:
         self._closed = True
-        _hang_up(self._listener)
+        hang_up(self._listener)
         self._thread.join()
         self._listener.close()
         for sock in list(self._open):
-            _hang_up(sock)
+            hang_up(sock)
 
     def _accept(self) -> None:
         while not self._closed:
@@ -76,6 +86,9 @@ class Acceptor:
                 sock, _ = self._listener.accept()
             except OSError:
                 time.sleep(0 if self._closed else 0.1)  # out of descriptors, for now
+                continue
+            if len(self._open) >= MAX_CONNECTIONS:
+                sock.close()  # the caller counts a failure at once, where a queue would hold it
                 continue
             self._open.add(sock)
             try:
@@ -93,7 +106,8 @@ class Acceptor:
                 self._open.discard(sock)
 
 
-def _hang_up(sock: socket.socket) -> None:
+def hang_up(sock: socket.socket) -> None:
+    """Wakes any thread that waits on the socket, which closing it would not."""
     with contextlib.suppress(OSError):
         sock.shutdown(socket.SHUT_RDWR)
 

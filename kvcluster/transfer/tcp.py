@@ -8,13 +8,14 @@ Both ends already know the keys and sizes, so no length is ever taken from the w
 
 import socket
 import struct
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from kvcluster.errors import TransferError, one_line
-from kvcluster.rpc.sockets import Acceptor
+from kvcluster.rpc.sockets import Acceptor, hang_up
 from kvcluster.transfer.checksum import checksum
 from kvcluster.transfer.extents import Extent, batches
 from kvcluster.transfer.mapping import PoolMemory
@@ -23,6 +24,8 @@ TICKET_BYTES = 16
 _MAGIC = b"KVC1"
 _REQUEST = struct.Struct(f"<4s{TICKET_BYTES}sI")
 _REQUEST_TIMEOUT_S = 2.0
+MAX_STRANGERS = 128
+"""Connections that have not shown a ticket yet."""
 _BATCH_BYTES = 1 << 20  # still in cache when it is checksummed
 _BATCH_PAGES = 512  # under the kernel's limit on buffers in one call
 
@@ -44,18 +47,32 @@ class TcpServer:
         self._memory = memory
         self._tickets = tickets
         self._timeout_s = timeout_s
-        listener = socket.create_server(
-            (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        self._lock = threading.Lock()
+        self._strangers: dict[socket.socket, None] = {}  # oldest first
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self.address: tuple[str, int] = (host, listener.getsockname()[1])
         self._acceptor = Acceptor(listener, self._serve)
 
     def close(self) -> None:
         self._acceptor.close()
 
+    def _read_request(self, sock: socket.socket) -> bytearray:
+        """A puller asks as soon as it connects, so in a crowd it is the oldest who must go."""
+        with self._lock:
+            self._strangers[sock] = None
+            if len(self._strangers) > MAX_STRANGERS:
+                oldest = next(iter(self._strangers))
+                del self._strangers[oldest]
+                hang_up(oldest)
+        try:
+            return _Wire(sock, time.monotonic() + _REQUEST_TIMEOUT_S).read(_REQUEST.size)
+        finally:
+            with self._lock:
+                self._strangers.pop(sock, None)
+
     def _serve(self, sock: socket.socket) -> None:
-        request = _Wire(sock, time.monotonic() + _REQUEST_TIMEOUT_S).read(_REQUEST.size)
-        magic, ticket, num_pages = _REQUEST.unpack(request)
+        magic, ticket, num_pages = _REQUEST.unpack(self._read_request(sock))
         wire = _Wire(sock, time.monotonic() + self._timeout_s)
         loan = self._tickets.redeem(ticket, num_pages) if magic == _MAGIC else None
         if loan is None:
