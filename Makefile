@@ -30,7 +30,7 @@ setup-vllm: setup
 	@scripts/setup-vllm.sh >&2
 
 test-vllm: setup-vllm
-	PATH="$$PATH:$(CURDIR)/$(BIN)" scripts/offline.sh .venv-vllm/bin/python -m pytest $(or $(ARGS),tests/vllm_engine)
+	PATH="$$PATH:$(CURDIR)/$(BIN)" scripts/offline.sh .venv-vllm/bin/python -m pytest --timeout=900 $(or $(ARGS),tests/vllm_engine)
 
 lint: setup
 	$(BIN)/ruff check .

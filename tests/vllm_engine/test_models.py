@@ -9,10 +9,15 @@ from tests.vllm_engine.models import assert_same, fresh_prompt, write_model
 
 def test_two_ranks_on_the_other_node_reuse_a_prefix(two_nodes, start, llama):
     with two_nodes(placement={"shards_per_node": 2}) as cluster:
-        a, b = (start(llama, name, n, {"tensor_parallel_size": 2}) for n, name in enumerate("ab"))
-        a.await_attachment(cluster), b.await_attachment(cluster)
-        prompt = fresh_prompt(5 * BLOCK + 3)
-        cold, own, other = a.ask(prompt), a.ask(prompt), b.ask(prompt)
+        prompt, settings = fresh_prompt(5 * BLOCK + 3), {"tensor_parallel_size": 2}
+        # One at a time, since ranks wait for each other by spinning.
+        with start(llama, "a", 0, settings) as a:
+            a.await_attachment(cluster)
+            cold, own = a.ask(prompt), a.ask(prompt)
+        with start(llama, "b", 1, settings) as b:
+            b.await_attachment(cluster)
+            assert sorted(cluster.status()["workers"][-1]["shards"]) == ["node1-cpu0", "node1-cpu1"]
+            other = b.ask(prompt)
         assert (cold.cached, other.cached) == (0, 5 * BLOCK)
         assert_same(other, cold)
         assert other == own
