@@ -7,8 +7,11 @@ import sys
 import pytest
 
 import kvcluster
-from tests.vllm_engine.engines import ENVIRONMENT, Engine, transfer_config
-from tests.vllm_engine.models import write_model
+
+pytest.register_assert_rewrite("tests.vllm_engine.models")
+
+from tests.vllm_engine.engines import ENVIRONMENT, Engine, transfer_config  # noqa: E402
+from tests.vllm_engine.models import write_model  # noqa: E402
 
 os.environ.update(ENVIRONMENT)
 os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)

@@ -20,7 +20,12 @@ FIELDS = {
         "layer_types": ["sliding_attention", "full_attention"],
         "query_pre_attn_scalar": 32,
     },
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "lfm2": {
+        "layer_types": ["conv", "full_attention"],
+        "block_auto_adjust_ff_dim": False,
+        "conv_dim": HIDDEN,
+        "block_dim": HIDDEN,
+    },
     "deepseek_v3": {
         "kv_lora_rank": 512,
         "q_lora_rank": 32,

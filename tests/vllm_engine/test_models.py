@@ -40,6 +40,7 @@ def test_the_other_node_resumes(two_nodes, start, tmp_path, kind, pages):
         turn = prompt + cold.tokens + fresh_prompt(3)
         answer = b.ask(turn)
         assert answer.cached == 8 * BLOCK
+        assert answer == a.ask(turn)
         assert_same(answer, a.ask(turn, salt="cold"))
 
         prompt = fresh_prompt(4 * BLOCK + 1)
