@@ -20,7 +20,6 @@ from kvcluster.deploy.resolving import resolve_geometry, resolve_model
 from kvcluster.index.records import Geometry
 from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.parts import tail_blocks
-from kvcluster.shard.contents import host_geometry
 
 
 def check(path: Path, as_json: bool) -> None:
@@ -34,8 +33,6 @@ def check(path: Path, as_json: bool) -> None:
 def _resolved(config: Config, geometry: Geometry) -> dict[str, Any]:
     layout = geometry.layout
     pool = PoolGeometry.within(layout, config.pool.size)
-    if config.pool.host_size:
-        host_geometry(layout, config.pool.host_size)
     tails = [tail_blocks(group, layout.block_size) for group in layout.groups]
     growing = [band for band, tail in zip(pool.bands, tails, strict=True) if tail is None]
     interval = max(config.boundary_interval // layout.block_size, 1)

@@ -181,8 +181,8 @@ class Worker:
         self, engine: EngineKV, hashes: BlockHashes, tokens: int | None
     ) -> tuple[int, int]:
         """How many blocks a save is for, and how many tokens this rank has read."""
-        windows = None if engine.is_paged else engine.room(("window",))
-        if tokens is None and windows is not None and windows < hashes.num_blocks:
+        # It could hold the first tokens or the last, and a guess would store shifted bytes.
+        if tokens is None and engine.has_window_shorter_than(hashes.num_tokens):
             raise MismatchError("a window tensor is shorter than the request, so pass tokens=")
         if tokens is None and (engine.is_paged or not self._has_state):
             room = engine.room()

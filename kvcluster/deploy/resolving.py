@@ -6,6 +6,7 @@ from kvcluster.keys.parallel import Rank
 from kvcluster.model.spec import ModelSpec
 from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.layout import PageLayout
+from kvcluster.shard.contents import host_geometry
 
 
 def resolve_model(config: Config) -> ModelSpec | None:
@@ -24,4 +25,6 @@ def resolve_geometry(config: Config, model: ModelSpec | None) -> Geometry | None
     rank = Rank(tp=config.tensor_parallel, pp=len(stages) if stages else 1, stage_layers=stages)
     layout = PageLayout.of(model, config.block_size, rank)
     PoolGeometry.within(layout, config.pool.size)
+    if config.pool.host_size:
+        host_geometry(layout, config.pool.host_size)
     return Geometry(model, layout)

@@ -82,6 +82,12 @@ class EngineKV:
         ]
         return min(lengths, default=None)
 
+    def has_window_shorter_than(self, num_tokens: int) -> bool:
+        parts = zip(self._layout.parts, self._views, strict=True)
+        return not self.is_paged and any(
+            part.kind == "window" and min(map(len, views)) < num_tokens for part, views in parts
+        )
+
     @property
     def is_paged(self) -> bool:
         return self._block_ids is not None

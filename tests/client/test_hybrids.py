@@ -120,6 +120,14 @@ def test_a_state_taken_inside_a_block_is_not_stored(start):
         a.save(request, random_kv(a, 32))
 
 
+@pytest.mark.parametrize("other", [full(0), recurrent(0)], ids=["full", "state"])
+def test_a_window_cropped_by_less_than_a_block_needs_tokens(start, other):
+    a = start(other, windowed(1, window=65)).attach("a", node=0)
+    kv = random_kv(a, 70)
+    with pytest.raises(MismatchError, match="tokens="):
+        a.save(fresh_request(70), [kv[0], [each[-64:] for each in kv[1]]])
+
+
 def test_a_hybrid_at_tp_2_stores_mla_once_and_state_for_each_rank(start):
     shards, request = start(mla(0), recurrent(1), tensor_parallel=2), fresh_request(65)
     ranks = [shards.attach("a", node=r.number, rank=r) for r in Rank(tp=2).all_ranks()]
