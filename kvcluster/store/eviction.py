@@ -9,14 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from kvcluster.errors import ConfigError
+from kvcluster.store.adaptive import Adaptive
 
 POLICIES = ("adaptive", "lru")
 DEFAULT_POLICY = "adaptive"
 
 
 class EvictionPolicy(Protocol):
-    def saved(self, keys: Sequence[bytes]) -> Sequence[float]:
-        """An engine saved this chain. Returns the seconds granted to each page."""
+    def saved(self, keys: Sequence[bytes], num_found: int) -> Sequence[float]:
+        """The seconds granted to each page of a saved chain, whose first `num_found` were here."""
 
     def loaded(self) -> float:
         """The seconds granted to a page that is read, or copied in without a worth."""
@@ -29,7 +30,7 @@ class EvictionPolicy(Protocol):
 
 
 class LeastRecentlyUsed:
-    def saved(self, keys: Sequence[bytes]) -> Sequence[float]:
+    def saved(self, keys: Sequence[bytes], num_found: int) -> Sequence[float]:
         return [0.0] * len(keys)
 
     def loaded(self) -> float:
@@ -46,4 +47,4 @@ def make_policy(name: str, clock: Callable[[], float]) -> EvictionPolicy:
     """A policy for one store. `clock` is that store's."""
     if name not in POLICIES:
         raise ConfigError(f"eviction must be {' or '.join(POLICIES)}, not {name!r}")
-    return LeastRecentlyUsed()
+    return Adaptive(clock) if name == "adaptive" else LeastRecentlyUsed()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from kvcluster.store.records import Page, Run
 
 _MIN_SLACK = 64
+_MAX_RUN = 256
 
 
 class EvictionOrder:
@@ -25,11 +26,11 @@ class EvictionOrder:
     def add(self, pages: list[Page]) -> None:
         """A chain's pages, last block first."""
         for due_at, equals in itertools.groupby(pages, _rank):
-            run = list(equals)
-            run.reverse()
-            for page in run:
-                page.run = run
-            heapq.heappush(self._heap, (due_at, next(self._numbers), run))
+            while run := list(itertools.islice(equals, _MAX_RUN)):
+                run.reverse()
+                for page in run:
+                    page.run = run
+                heapq.heappush(self._heap, (due_at, next(self._numbers), run))
         self._num_pages += len(pages)
         self._num_listed += len(pages)
         if self._num_listed > self._num_pages * 5 // 4 + _MIN_SLACK:
@@ -54,15 +55,17 @@ class EvictionOrder:
         return None
 
     def __iter__(self) -> Iterator[Page]:
-        """Coldest first, at a cost that grows only with what is read."""
+        return itertools.chain.from_iterable(self.runs())
+
+    def runs(self) -> Iterator[list[Page]]:
+        """Pages of equal rank, coldest first, at a cost that grows only with what is read."""
         self.victim()
         heap = self._heap
         frontier = [(heap[0], 0)] if heap else []
         while frontier:
             (_, _, run), place = heapq.heappop(frontier)
-            for page in reversed(run):
-                if page.run is run:
-                    yield page
+            if run:
+                yield [page for page in reversed(run) if page.run is run]
             for child in range(2 * place + 1, min(2 * place + 3, len(heap))):
                 heapq.heappush(frontier, (heap[child], child))
 

@@ -23,7 +23,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 from kvcluster.store.records import Origin, Page
 from kvcluster.store.store import Store
@@ -31,7 +31,9 @@ from kvcluster.store.store import Store
 _MAX_PAGES = 4096  # bounds a scan, which holds the shard's lock
 _BATCH_BYTES = 256 << 20
 _STEPS = 8
-_MARGIN_S = 2.0  # a smaller gain is within the error of a report's age
+_MIN_GAIN = 0.5
+"""A page is spilled only to live longer by this share of the time that its shard takes to refill.
+It is held twice until it is evicted, so among equally busy shards spilling would lose hits."""
 _HOT_S = 10.0
 _MAX_LENT = 1024
 
@@ -86,29 +88,21 @@ class Spills:
         geometry = store.allocator.geometry
         self._capacity_bytes = geometry.total_bytes - geometry.floor_bytes
         self._num_reports = 0
+        self._turnover_s = self._recent_s = self._recent_bytes = 0.0
+        self._timed = (clock(), store.saved_bytes)
         self._offers: dict[bytes, _Offer] = {}
         self._lent_at: OrderedDict[bytes, float] = OrderedDict()
 
     def report(self) -> Report:
         store, now = self._store, self._clock()
         room = self._room_bytes() - self._headroom_bytes()
-        cold: list[tuple[float, int]] = []
-        to_skip, step_bytes, in_step = max(0, -room), self._capacity_bytes // (4 * _STEPS), 0
-        for page in islice(self._last_copies(), 2 * _MAX_PAGES):
-            size = store.page_bytes(page.key)
-            if to_skip > 0:
-                to_skip -= size
-            elif (in_step := in_step + size) >= min(step_bytes, size * _MAX_PAGES // _STEPS):
-                cold.append((page.due_at - now, in_step))
-                in_step = 0
-                if len(cold) == _STEPS:
-                    break
+        self._time_turnover(now)
         self._num_reports += 1
         return Report(
             number=self._num_reports,
             capacity_pages=self._capacity_pages(),
             room_bytes=max(0, room),
-            cold=tuple(cold),
+            cold=tuple(self._cold_steps(max(0, -room), now)),
             news=store.policy.news(),
         )
 
@@ -142,7 +136,7 @@ class Spills:
                 break
             size = self._store.page_bytes(page.key)
             lacking -= size
-            if page.due_at > offer.due_at + _MARGIN_S:
+            if page.due_at > offer.due_at + _MIN_GAIN * self._turnover_s:
                 offer.take(size)
                 batch.append(page)
                 batch_bytes += size
@@ -190,7 +184,29 @@ class Spills:
         )
 
     def _last_copies(self) -> Iterator[Page]:
-        return (page for page in self._store.by_coldness() if not page.is_spare)
+        return chain.from_iterable(run for run in self._store.by_coldness() if not run[0].is_spare)
+
+    def _cold_steps(self, headroom_bytes: int, now: float) -> Iterator[tuple[float, int]]:
+        """A quarter of the store. Sizes are by the mean page, which spares a look at each."""
+        page_bytes = self._capacity_bytes // self._capacity_pages()
+        step_pages = max(1, min(self._capacity_pages() // 4, _MAX_PAGES) // _STEPS)
+        num_pages, num_steps = -min(headroom_bytes // page_bytes, _MAX_PAGES), 0
+        for run in self._store.by_coldness():
+            num_pages += 0 if run[0].is_spare else len(run)
+            if num_pages >= step_pages:
+                yield run[0].due_at - now, num_pages * page_bytes
+                num_steps, num_pages = num_steps + num_pages // step_pages, 0
+                if num_steps >= _STEPS:
+                    return
+
+    def _time_turnover(self, now: float) -> None:
+        (then, saved_then), self._timed = self._timed, (now, self._store.saved_bytes)
+        saved = self._store.saved_bytes - saved_then
+        fade = math.exp(-saved / self._capacity_bytes)
+        self._recent_s = self._recent_s * fade + now - then
+        self._recent_bytes = self._recent_bytes * fade + saved
+        if self._recent_bytes:
+            self._turnover_s = self._recent_s * self._capacity_bytes / self._recent_bytes
 
     def _room_bytes(self) -> int:
         return self._capacity_bytes - self._store.allocator.used_bytes + self._store.spare_bytes

@@ -34,6 +34,7 @@ class Store:
         self.policy = LeastRecentlyUsed() if policy is None else policy
         self.num_evictions = 0
         self.spare_bytes = 0
+        self.saved_bytes = 0
         self.peak_save_bytes = 0
         """The most that one save has added lately."""
         self.pages_by_namespace: Counter[bytes] = Counter()
@@ -41,6 +42,7 @@ class Store:
         self.on_eviction: Callable[[bytes], None] = lambda key: None
         self._copying: dict[bytes, Page] = {}
         self._clock = clock
+        self._page_bytes = [band.page_bytes for band in allocator.geometry.bands]
         self._order = EvictionOrder()
         self._pages: dict[bytes, Page] = {}
         self._leases: dict[LeaseId, Lease] = {}
@@ -136,6 +138,9 @@ class Store:
         if lease is None or lease.is_void:
             return
         added_bytes = 0
+        num_found = next(
+            (n for n, p in enumerate(lease.pages) if not p.committed), len(lease.pages)
+        )
         for position, page in enumerate(lease.pages):
             if not page.committed and (twin := self._pages.get(page.key)) is not None:
                 self.allocator.free(page.handle)  # another writer was faster
@@ -152,7 +157,7 @@ class Store:
             if page.transient and page.key not in transient:
                 page.transient = False
                 self._note_change(page.key, present=True)
-        self._grant(lease, added_bytes)
+        self._grant(lease, num_found, added_bytes)
 
     def release(self, lease_id: LeaseId) -> bool:
         """Ends a lease and frees what it left uncommitted. True if it was good until now."""
@@ -199,7 +204,7 @@ class Store:
         return [page.key for page in doomed]
 
     def page_bytes(self, key: bytes) -> int:
-        return self.allocator.geometry.bands[group_of(key)].page_bytes
+        return self._page_bytes[group_of(key)]
 
     def mark_spare(self, keys: Sequence[bytes], is_spare: bool = True) -> None:
         """A peer now keeps these, so they go first. Saving or receiving one again undoes it."""
@@ -212,9 +217,9 @@ class Store:
             self._order.remove(page)
         self._order.add(unleased)
 
-    def by_coldness(self) -> Iterator[Page]:
-        """The unleased pages, next victim first. Any change to the store ends its validity."""
-        return iter(self._order)
+    def by_coldness(self) -> Iterator[list[Page]]:
+        """The unleased pages in runs of equals, next victim first, until the store changes."""
+        return self._order.runs()
 
     def coldest(self, num_bytes: int, max_pages: int) -> list[Page]:
         """The next victims, in order, until they cover `num_bytes`."""
@@ -308,15 +313,16 @@ class Store:
                 self._order.remove(page)
             page.pins += 1
 
-    def _grant(self, lease: Lease, added_bytes: int) -> None:
+    def _grant(self, lease: Lease, num_found: int, added_bytes: int) -> None:
         pages, now = lease.pages, self._clock()
         if lease.due_at:
             for page in pages:  # of several chains, so one's worth says nothing of another's
                 page.due_at = max(page.due_at, lease.due_at[page.key])
         elif lease.is_save:
             lease.is_save = False  # a second `fill` is not a second request
+            self.saved_bytes += added_bytes
             self.peak_save_bytes = max(added_bytes, self.peak_save_bytes * 15 // 16)
-            granted = self.policy.saved([page.key for page in pages])
+            granted = self.policy.saved([page.key for page in pages], num_found)
             due_at = {seconds: now + seconds for seconds in set(granted)}  # one float for a run
             _postpone(pages, [due_at[seconds] for seconds in granted])
         else:

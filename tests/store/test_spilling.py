@@ -1,0 +1,140 @@
+"""Two stores acting as one, as sequences of events."""
+
+import random
+
+import pytest
+
+from kvcluster.store.spilling import Spills
+from tests.builders import Clock
+from tests.store.test_store import ORIGIN, chain, held, lease, new_store, save
+
+
+class Pair:
+    def __init__(self, num_pages=32):
+        self.clock = Clock()
+        self.own, self.peer = (new_store(num_pages, self.clock) for _ in range(2))
+        self.spills, self.theirs = (Spills(each, self.clock) for each in (self.own, self.peer))
+
+    def fill(self, store, name, num_chains):
+        chains = [chain(f"{name}{n}:", 4) for n in range(num_chains)]
+        for keys in chains:
+            self.clock.now += 1
+            save(store, keys)
+        return chains
+
+    def beat(self):
+        own, theirs = self.spills.report(), self.theirs.report()
+        self.spills.hear({b"peer": theirs}), self.theirs.hear({b"own": own})
+
+    def deliver(self, spill):
+        self.peer.reserve(taking := lease(), spill.keys, ORIGIN, worths=spill.worths)
+        self.peer.commit(taking)
+        self.own.mark_spare([key for key in spill.keys if key in self.peer])
+
+
+@pytest.fixture
+def pair():
+    pair = Pair()
+    yield pair
+    pair.own.check_invariants(), pair.peer.check_invariants()
+
+
+def test_a_shard_with_room_spills_nothing(pair):
+    pair.fill(pair.own, "a", 6)
+    pair.beat()
+    assert pair.spills.plan() is None
+
+
+def test_the_next_victims_go_to_a_peer_with_room_and_are_then_spare(pair):
+    chains = pair.fill(pair.own, "a", 8)
+    pair.beat()
+    spill = pair.spills.plan()
+    assert (spill.peer, spill.keys, spill.worths) == (b"peer", chains[0], [-7] * 4)
+    pair.deliver(spill)
+    assert pair.spills.plan() is None
+    pair.fill(pair.own, "b", 1)
+    assert all(key in pair.own or key in pair.peer for keys in chains for key in keys)
+
+
+def test_equally_busy_shards_spill_nothing(pair):
+    for turn in range(40):
+        pair.fill(pair.own, f"a{turn}", 1), pair.fill(pair.peer, f"b{turn}", 1)
+        pair.beat()
+        assert turn < 8 or pair.spills.plan() is pair.theirs.plan() is None
+
+
+def test_a_spill_displaces_colder_pages_and_keeps_its_age(pair):
+    stale = pair.fill(pair.peer, "stale", 8)
+    for turn in range(40):
+        pair.fill(pair.own, f"a{turn}", 1)
+        pair.beat()
+    pair.deliver(spill := pair.spills.plan())
+    assert held(pair.peer, stale[0] + spill.keys) == [False] * 4 + [True] * 4
+    (page,) = (p for p in pair.peer.coldest(1000, 1000) if p.key == spill.keys[0])
+    assert page.due_at == pair.clock.now - 7
+
+
+def test_a_peer_that_filled_since_its_report_keeps_its_warmer_pages(pair):
+    chains = pair.fill(pair.own, "a", 8)
+    pair.beat()
+    pair.fill(pair.peer, "b", 8)
+    pair.deliver(pair.spills.plan())
+    assert (any(held(pair.peer, chains[0])), pair.own.spare_bytes) == (False, 0)
+
+
+def test_a_report_heard_twice_offers_its_room_once(pair):
+    pair.fill(pair.own, "a", 8)
+    report = pair.theirs.report()
+    for _ in range(8):
+        pair.spills.hear({b"peer": report})
+        assert pair.spills.plan()
+    pair.spills.hear({b"peer": report})
+    assert pair.spills.plan() is None
+
+
+@pytest.mark.parametrize(
+    ("pulled_at", "is_kept"), [([9], False), ([9, 12], True), ([9, 40], False)]
+)
+def test_a_lent_prefix_goes_first_unless_it_is_hot(pair, pulled_at, is_kept):
+    newest = pair.fill(pair.own, "a", 8)[-1]
+    for pair.clock.now in pulled_at:
+        pair.spills.lent(newest)
+    pair.fill(pair.own, "b", 1)
+    assert held(pair.own, newest) == [is_kept] * 4
+
+
+def test_a_spare_copy_that_is_saved_again_is_kept(pair):
+    newest = pair.fill(pair.own, "a", 8)[-1]
+    pair.spills.lent(newest)
+    save(pair.own, newest)
+    pair.fill(pair.own, "b", 1)
+    assert all(held(pair.own, newest))
+
+
+def test_a_drain_sends_the_warmest_first_and_no_spare_copy(pair):
+    chains = pair.fill(pair.own, "a", 3)
+    pair.own.mark_spare(chains[1])
+    pair.beat()
+    assert [key for spill in pair.spills.plan_drain() for key in spill.keys] == chains[2] + chains[
+        0
+    ]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_sequence_keeps_the_invariants(pair, seed):
+    chance, reading = random.Random(seed), lease()
+    for _ in range(400):
+        keys = chain(f"{chance.randrange(12)}:", chance.randint(1, 9))
+        pair.clock.now += chance.random()
+        match chance.randrange(6):
+            case 0:
+                pair.beat()
+            case 1:
+                pair.spills.lent(keys)
+            case 2:
+                pair.own.pin(reading, keys, 10)
+            case 3 if spill := pair.spills.plan():
+                pair.deliver(spill)
+            case _:
+                save(pair.own, keys)
+        pair.own.check_invariants(), pair.peer.check_invariants()
