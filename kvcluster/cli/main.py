@@ -100,6 +100,60 @@ def keys(
 
 
 @app.command()
+def replay(
+    trace: Annotated[
+        Path, typer.Argument(metavar="TRACE", help="A Mooncake-format or observe-only trace.")
+    ],
+    workers: Annotated[int, typer.Option(metavar="N", min=1, max=256, help="Engine replicas.")],
+    capacity_tokens: Annotated[
+        int | None, typer.Option(metavar="T", min=1, max=10**15, help="Each worker's capacity.")
+    ] = None,
+    capacity: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Or each shard's bytes, with --model.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A hub name, a folder or a config file.")
+    ] = None,
+    tp: Annotated[int, typer.Option(metavar="N", min=1, help="Shards in each worker.")] = 1,
+    dtype: Dtype = None,
+    routing: Annotated[str, typer.Option(metavar="kvcluster|round-robin")] = "kvcluster",
+    eviction: Annotated[str, typer.Option(metavar="adaptive|lru")] = "adaptive",
+    block_size: Annotated[
+        int, typer.Option(metavar="TOKENS", min=1, help="Tokens that a hash id stands for.")
+    ] = 512,
+    prefill_speed: Annotated[
+        float | None, typer.Option(metavar="TOKENS", help="A worker's, a second. Default: 10000.")
+    ] = None,
+    link_speed: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Between shards, a second. Default: 10GB.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Plot hit rate against five capacities.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what a trace would gain, beside private LRU caches. Needs no cluster."""
+    from kvcluster.cli.replay import run
+
+    run(
+        trace,
+        workers=workers,
+        capacity_tokens=capacity_tokens,
+        capacity=capacity,
+        model=model,
+        tp=tp,
+        dtype=dtype,
+        routing=routing,
+        eviction=eviction,
+        block_size=block_size,
+        prefill_speed=prefill_speed,
+        link_speed=link_speed,
+        plot_path=plot,
+        as_json=as_json,
+    )
+
+
+@app.command()
 def check(config: ConfigFile, as_json: Json = False) -> None:
     """Check a config and print it resolved. Needs no cluster."""
     from kvcluster.cli import deployments

@@ -1,0 +1,53 @@
+"""What a replay is compared with: plain LRU caches, and memory without limit."""
+
+from collections import OrderedDict
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+from kvcluster.replay.outcome import Outcome
+from kvcluster.replay.setup import Setup
+from kvcluster.replay.trace import Trace
+from kvcluster.routing.cost import Candidate
+from kvcluster.routing.router import Router
+
+
+def private_lru(trace: Trace, setup: Setup) -> Outcome:
+    """Each worker has its own cache, as engines do alone. The router, if any, knows them all."""
+    size, now = trace.block_tokens, 0.0
+    caches: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(setup.workers)]
+    router, outcome = Router(lambda: now), Outcome.of(setup.workers)
+    for number, arrival in enumerate(trace.arrivals):
+        now, loadable = arrival.at_s, trace.loadable(arrival)
+        worker = number % setup.workers
+        if setup.routing != "round-robin":
+            candidates = [
+                Candidate(
+                    name=str(n), pool_tokens=size * _hit(cache, loadable), speeds=setup.speeds
+                )
+                for n, cache in enumerate(caches)
+            ]
+            worker = int(router.route(arrival.num_tokens, candidates)[0].name)
+        cache = caches[worker]
+        outcome.count(worker, arrival.num_tokens, size * _hit(cache, loadable))
+        for block in reversed(arrival.blocks):
+            cache[block] = None
+            cache.move_to_end(block)
+        while len(cache) > setup.capacity_tokens // size:
+            cache.popitem(last=False)
+    return outcome
+
+
+def pooled_lru(trace: Trace, setup: Setup) -> float:
+    """The hit rate of one cache with all the workers' memory."""
+    tokens = setup.workers * (setup.capacity_tokens - setup.capacity_tokens % trace.block_tokens)
+    whole = replace(setup, workers=1, capacity_tokens=tokens, routing="round-robin")
+    return private_lru(trace, whole).hit_rate
+
+
+def ceiling(trace: Trace) -> float:
+    """The hit rate if nothing were ever evicted."""
+    return pooled_lru(trace, Setup(workers=1, capacity_tokens=trace.num_tokens))
+
+
+def _hit(cache: Container[int], blocks: Sequence[int]) -> int:
+    return next((at for at, block in enumerate(blocks) if block not in cache), len(blocks))
