@@ -12,9 +12,11 @@ from kvcluster.config.schema import Config
 from kvcluster.errors import UnavailableError
 from kvcluster.index.records import Geometry, Placement, ShardRecord
 from kvcluster.rpc.calls import proxy
-from kvcluster.shard.api import Offer, PeerApi
+from kvcluster.shard.api import Offer, PeerApi, Taken
+from kvcluster.shard.orders import Pin
 from kvcluster.shard.shard import Shard
 from kvcluster.store.invalidation import Selector
+from kvcluster.store.spilling import Spill
 from kvcluster_actors.calls import call, find_actor
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
 
@@ -59,14 +61,28 @@ class ShardActor:
         shard = self._shard
         return shard.invalidate(selector, token, hold_s) if shard else 0
 
-    def offer(self, incarnation: bytes, keys: list[bytes], wanted: list[int]) -> Offer:
-        return self._peer_api().offer(incarnation, keys, wanted)
+    def offer(
+        self, incarnation: bytes, keys: list[bytes], wanted: list[int], is_use: bool = True
+    ) -> Offer:
+        return self._peer_api().offer(incarnation, keys, wanted, is_use)
 
     def confirm(self, incarnation: bytes, keys: list[bytes]) -> list[bool]:
         return self._peer_api().confirm(incarnation, keys)
 
     def settle(self, ticket: bytes) -> bool:
         return self._peer_api().settle(ticket)
+
+    def stored(self, incarnation: bytes, keys: list[bytes]) -> None:
+        self._peer_api().stored(incarnation, keys)
+
+    def report(self) -> bytes:
+        return self._peer_api().report()
+
+    def take(self, giver: ShardRecord, spill: Spill, pin: Pin | None) -> Taken:
+        return self._peer_api().take(giver, spill, pin)
+
+    def decide(self, worker: str, num_ranks: int, prompt: bytes, pulls: bool) -> bool:
+        return self._peer_api().decide(worker, num_ranks, prompt, pulls)
 
     def nccl_claim(self, token: bytes, caller: bytes) -> bytes | None:
         return self._peer_api().nccl_claim(token, caller)
@@ -86,7 +102,7 @@ class ShardActor:
         shard = self._shard
         if shard is None:
             raise UnavailableError(f"{self._placement.name} has not started")
-        return shard.lender
+        return shard.peer_api
 
     def _find_peer(self, shard: ShardRecord, deadline: float) -> PeerApi:
         actor = _shard_actor(self._config.name, shard.placement.actor_name, shard.incarnation)

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from kvcluster.client.cluster import Cluster
     from kvcluster.client.hit import Hit
     from kvcluster.client.lookup import Lookup
+    from kvcluster.client.ordering import Drained
+    from kvcluster.client.routing import Route
     from kvcluster.client.worker import Worker
     from kvcluster.config.schema import Config
     from kvcluster.deploy.entry import connect, deploy, down, local
@@ -28,6 +30,7 @@ else:
 __all__ = [
     "Cluster",
     "Config",
+    "Drained",
     "Embeddings",
     "Hit",
     "KVClusterError",
@@ -37,6 +40,7 @@ __all__ = [
     "PagedKV",
     "Rank",
     "Request",
+    "Route",
     "Worker",
     "connect",
     "deploy",
@@ -49,6 +53,7 @@ __all__ = [
 _HOMES = {
     "Cluster": "client.cluster",
     "Config": "config.schema",
+    "Drained": "client.ordering",
     "Embeddings": "keys.request",
     "Hit": "client.hit",
     "KVClusterError": "errors",
@@ -58,6 +63,7 @@ _HOMES = {
     "PagedKV": "transfer.paged",
     "Rank": "keys.parallel",
     "Request": "keys.request",
+    "Route": "client.routing",
     "Worker": "client.worker",
     "connect": "deploy.entry",
     "deploy": "deploy.entry",

@@ -88,3 +88,18 @@ def recurrent(*layers):
     conv = StateTensor(role="conv", shape=(4, 6), dtype="bfloat16", parts=((2, 2),))
     temporal = StateTensor(role="temporal", shape=(2, 4, 4), dtype="float32", parts=((2, 1),))
     return LayerGroup(kind="state", layers=layers, states=(conv, temporal))
+
+
+def checked_load(worker, request, kv):
+    """The tokens loaded, having checked their bytes against `kv`."""
+    loaded = worker.empty_kv(len(request.tokens))
+    num_tokens = worker.load(request, loaded)
+    assert kv_bytes(loaded, num_tokens) == kv_bytes(kv, num_tokens)
+    return num_tokens
+
+
+def saved_prompt(worker, num_blocks, seed=0):
+    """A fresh request that can load so many blocks, and the KV that the worker saved for it."""
+    request, kv = fresh_request(num_blocks * BLOCK + 1), random_kv(worker, num_blocks * BLOCK, seed)
+    worker.save(request, kv)
+    return request, kv

@@ -3,6 +3,7 @@
 A test can then reach into a shard, and act at an exact point of a race.
 """
 
+import contextlib
 import uuid
 from functools import partial
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from kvcluster.index.records import Placement
 from kvcluster.rpc.calls import proxy
 from kvcluster.shard.api import PeerApi
 from kvcluster.shard.shard import Shard
-from tests.builders import eventually, tiny_model
+from tests.builders import TINY_PAGE_BYTES, eventually, tiny_model
 
 
 class InProcessCluster(Cluster):
@@ -28,6 +29,7 @@ class InProcessCluster(Cluster):
         timeouts=None,
         host_bytes=None,
         one_node=False,
+        cache=None,
         **settings,
     ):
         model = model or tiny_model()
@@ -38,6 +40,8 @@ class InProcessCluster(Cluster):
                 "pool": {"size": pool_bytes, "host_size": host_bytes},
                 # A busy test machine must not look like an outage.
                 "timeouts": {"index_s": 5, "call_s": 10, "heartbeat_s": 0.25} | (timeouts or {}),
+                # So that a test can push pages out of the cluster by filling one shard.
+                "cache": {"spill": False} | (cache or {}),
                 **settings,
             }
         )
@@ -89,7 +93,7 @@ class InProcessCluster(Cluster):
         self.before_peer_call(method, *arguments)
         if node not in self.shards:
             raise UnavailableError("the actor is dead")
-        return getattr(self.shards[node].lender, method)(*arguments)
+        return getattr(self.shards[node].peer_api, method)(*arguments)
 
     def _invalidate_all(self, selector):
         shards = self.shards.values()
@@ -98,3 +102,15 @@ class InProcessCluster(Cluster):
     def _stop_all(self):
         for node in list(self.shards):
             self.stop(node)
+
+
+@contextlib.contextmanager
+def starting(redis_url):
+    """For a fixture: a function that starts clusters, all of which stop with the block."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(InProcessCluster(redis_url, **options))
+
+
+def room_for(num_pages):
+    """A pool size for `tiny_model`, with the sink and the padding."""
+    return (num_pages + 2) * TINY_PAGE_BYTES

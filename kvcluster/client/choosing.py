@@ -22,7 +22,12 @@ def choose_shard(
         raise DeploymentError(f"no live shard matches node={node}, shard={slot}; live: {live}")
     ray_node = _own_ray_node()
     asked.sort(
-        key=lambda s: (s.placement.gpu != gpu, s.placement.node_id != ray_node, len(s.ranks))
+        key=lambda s: (
+            s.placement.gpu != gpu,
+            s.placement.node_id != ray_node,
+            s.draining,
+            len(s.ranks),
+        )
     )
     for shard in asked:
         with (

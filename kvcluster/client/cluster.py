@@ -1,18 +1,24 @@
 """A connection to a deployment."""
 
+import asyncio
 import dataclasses
+import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import chain
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
 from kvcluster.client.choosing import choose_shard
 from kvcluster.client.confirming import Confirmer
 from kvcluster.client.identity import Identity
-from kvcluster.client.lookup import Lookup, look_up
+from kvcluster.client.lookup import Lookup, look_up_all
+from kvcluster.client.ordering import Drained, Orders
+from kvcluster.client.routing import Route, Routing
 from kvcluster.client.status import describe
 from kvcluster.errors import ConfigError, KVClusterError, RequestHashError
 from kvcluster.index.directory import Directory
+from kvcluster.index.mail import open_mail
 from kvcluster.index.opening import open_index
 from kvcluster.keys.parallel import Rank
 from kvcluster.keys.request import Request
@@ -50,6 +56,9 @@ class Cluster:
         self._directory = Directory(self._index.index, time.monotonic)
         self._confirmer = Confirmer(self._directory)
         self._counters = Counters()
+        self._mail = open_mail(redis_url, name, index_timeout_s)
+        self._orders = Orders(self._directory, self._mail.mail)
+        self._routing = Routing(self._directory, self._counters)
         self._workers: list[Worker] = []
 
     def attach(
@@ -112,15 +121,103 @@ class Cluster:
         With no worker live, it looks in the namespaces that shards still hold pages of. A bad
         request or an index outage is a miss with a `reason`.
         """
-        self._counters.add("lookups")
+        return self.lookup_many([request], worker=worker)[0]
+
+    def lookup_many(
+        self, requests: Iterable[Request], *, worker: str | None = None
+    ) -> list[Lookup]:
+        """`lookup` for each, in the round trips of one."""
+        batch = _listed(requests)
+        self._counters.add("lookups", len(batch))
         try:
-            return look_up(self._directory, request, worker)
-        except RequestHashError as error:
-            self._counters.add(f"uncacheable.{error.reason}")
-            return Lookup(reason=str(error))
+            found = look_up_all(self._directory, batch, worker)
         except KVClusterError as error:
-            self._counters.add("failed_lookups")
-            return Lookup(reason=str(error))
+            self._counters.add("failed_lookups", len(batch))
+            return [Lookup(reason=str(error))] * len(batch)
+        for each in found:
+            if isinstance(each, RequestHashError):
+                self._counters.add(f"uncacheable.{each.reason}")
+        return [each if isinstance(each, Lookup) else Lookup(reason=str(each)) for each in found]
+
+    async def lookup_async(self, request: Request, *, worker: str | None = None) -> Lookup:
+        return await asyncio.to_thread(self.lookup, request, worker=worker)
+
+    def route(
+        self,
+        request: Request,
+        *,
+        candidates: Collection[str] | None = None,
+        loads: Mapping[str, int] | None = None,
+    ) -> list[Route]:
+        """The live workers, or those among `candidates`, by how soon they would start to answer.
+
+        `loads` are queued prefill tokens by worker name. The request then counts as sent to the
+        first. A bad request or an index outage still routes, by load, with a `reason`.
+        """
+        return self._routing.route([request], candidates, loads)[0]
+
+    def route_many(
+        self,
+        requests: Iterable[Request],
+        *,
+        candidates: Collection[str] | None = None,
+        loads: Mapping[str, int] | None = None,
+    ) -> list[list[Route]]:
+        """`route` for each in turn, in the round trips of one."""
+        return self._routing.route(_listed(requests), candidates, loads)
+
+    async def route_async(
+        self,
+        request: Request,
+        *,
+        candidates: Collection[str] | None = None,
+        loads: Mapping[str, int] | None = None,
+    ) -> list[Route]:
+        return await asyncio.to_thread(self.route, request, candidates=candidates, loads=loads)
+
+    def prefetch(self, request: Request, worker: str) -> bool:
+        """Has the worker's shards start to fetch the cached prefix, and does not wait for them.
+
+        False if they could not be asked: no such worker, a bad request or an index outage.
+        """
+        if not isinstance(worker, str):
+            raise ConfigError("worker must be a worker's name")
+        try:
+            self._orders.prefetch(request, worker)
+        except KVClusterError as error:
+            self._count_failure("failed_prefetches", error)
+            return False
+        return True
+
+    def pin(self, request: Request, ttl_s: float) -> int:
+        """Keeps what is cached of the request from eviction for `ttl_s`, and returns its tokens.
+
+        Pinning it again replaces the time, and 0 ends the pin.
+        """
+        if not _is_seconds(ttl_s):
+            raise ConfigError(f"ttl_s must be a number of seconds from 0 up, not {ttl_s!r}")
+        try:
+            return self._orders.pin(request, float(ttl_s))
+        except KVClusterError as error:
+            self._count_failure("failed_pins", error)
+            return 0
+
+    def drain(
+        self, shard: str | None = None, *, node: int | None = None, timeout_s: float = 600.0
+    ) -> Drained:
+        """The named shard, or all of a node's, hand their contents to peers and take no more.
+
+        Raises `UnavailableError` if one dies or is not done in time. It then stays draining.
+        """
+        _require_one(shard, node)
+        if not (_is_seconds(timeout_s) and timeout_s):
+            raise ConfigError(f"timeout_s must be a positive number, not {timeout_s!r}")
+        return self._orders.drain(shard, node, timeout_s)
+
+    def undrain(self, shard: str | None = None, *, node: int | None = None) -> None:
+        """Puts drained shards back to work."""
+        _require_one(shard, node)
+        self._orders.undrain(shard, node)
 
     def invalidate(
         self, *, weights: str | None = None, lora: str | None = None, salt: str | None = None
@@ -151,9 +248,15 @@ class Cluster:
             while self._workers:
                 self._workers.pop().close()
             self._confirmer.close()
+            self._mail.close()
             self._index.close()
         finally:
             self._on_close()
+
+    def _count_failure(self, name: str, error: KVClusterError) -> None:
+        if isinstance(error, RequestHashError):
+            name = f"uncacheable.{error.reason}"
+        self._counters.add(name)
 
     def _confirm(self, request: Request, worker: str, weights: str, max_tokens: int) -> int:
         return self._confirmer.confirm(request, worker, weights, max_tokens)
@@ -163,3 +266,19 @@ class Cluster:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _listed(requests: Iterable[Request]) -> list[Request]:
+    if not isinstance(requests, Iterable):
+        raise ConfigError(f"requests must be a list of them, not {type(requests).__name__}")
+    return list(requests)
+
+
+def _is_seconds(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
+
+
+def _require_one(shard: object, node: object) -> None:
+    by_name, by_node = isinstance(shard, str), type(node) is int
+    if not ((by_name and node is None) or (by_node and shard is None)):
+        raise ConfigError("give either a shard's name, as `status` shows it, or node=NUMBER")

@@ -2,7 +2,8 @@
 
 import contextlib
 
-from kvcluster.client.lookup import hasher_for, look_up
+from kvcluster.client.lookup import look_up
+from kvcluster.client.search import hasher_for
 from kvcluster.errors import UnavailableError
 from kvcluster.index.directory import Directory, Members
 from kvcluster.index.records import RankRecord, ShardRecord

@@ -38,5 +38,6 @@ def _shard(shard: ShardRecord) -> dict[str, Any]:
         "gpu": shard.placement.gpu,
         "pid": shard.pid,
         "incarnation": shard.incarnation.hex(),
+        "draining": shard.draining,
         **(asdict(shard.stats) if shard.stats else {}),
     }

@@ -3,11 +3,13 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Self
 
 from kvcluster.client.hit import Hit, Lease
 from kvcluster.client.identity import Identity
 from kvcluster.client.pages import Port
+from kvcluster.client.prefill_timer import PrefillTimer
 from kvcluster.client.save_plan import SavePlan
 from kvcluster.client.saving import Saving
 from kvcluster.client.session import SessionKeeper
@@ -53,6 +55,7 @@ class Worker:
         self._port = Port(layout=self._layout, span=self._span, gpu=gpu, counters=self._counters)
         self._hasher = BlockHasher(self._namespace)
         self._sessions = SessionKeeper(shard, attachment)
+        self._prefill = PrefillTimer(self._sessions)
 
     def save(
         self,
@@ -119,38 +122,26 @@ class Worker:
         """
         engine = EngineKV(kv, self._layout)
         room = engine.room()
-        with self.hold(request, max_tokens=None if room is None else room * self._span) as hit:
+        max_tokens = None if room is None else room * self._span
+        with self._hold(request, max_tokens, may_be_agreed=False) as hit:
             return hit._read(engine)
 
     @contextlib.contextmanager
     def hold(self, request: Request, *, max_tokens: int | None = None) -> Iterator[Hit]:
-        """`load` in two steps, for an engine that allocates once it knows `hit.tokens`."""
-        if max_tokens is not None and max_tokens < 0:
-            raise MismatchError(f"max_tokens must not be negative, and is {max_tokens}")
-        began_at = time.monotonic()
-        self._counters.add("loads")
-        with contextlib.ExitStack() as stack:
-            held, lease = Held(), None
-            hashes = self._hash(request)
-            num_blocks = hashes.num_loadable_blocks if hashes else 0
-            if max_tokens is not None:
-                num_blocks = min(num_blocks, max_tokens // self._span)
-            if hashes and num_blocks:
-                chain = self._chain(request, hashes, num_blocks, began_at)
-                try:
-                    session = self._sessions.current()
-                    lease = Lease(session, stack.enter_context(session.lease()))
-                    held = session.slow_calls.hold(session.id, lease.number, chain)
-                except KVClusterError as error:
-                    self._port.count_failure("failed_loads", error)
-            if held.failure:
-                self._counters.add(f"failed_pulls.{held.failure}")
-            for transport, num_bytes in held.pulled_bytes.items():
-                self._counters.add(f"pulled_bytes.{transport}", num_bytes)
-            boundaries = self._boundaries(hashes, held.shared_blocks) if hashes else []
-            hit = Hit(self._port, held, lease, boundaries)
-            stack.callback(hit._close)
+        """`load` in two steps, for an engine that allocates once it knows `hit.tokens`.
+
+        A `max_tokens` on a block's end, short of the prompt's, is a length that was agreed on. It
+        is pulled even if computing it would be sooner.
+        """
+        with self._hold(request, max_tokens, may_be_agreed=True) as hit:
             yield hit
+
+    def report_prefill(self, tokens: int, seconds: float) -> None:
+        """The engine computed so many prompt tokens in that time. It returns at once.
+
+        Routing, and the choice between pulling and computing, go by the speed that this gives.
+        """
+        self._prefill.observe(tokens, seconds)
 
     def empty_kv(self, num_tokens: int) -> Layers:
         """Zeroed tensors for this rank's layers, on its shard's device, with room for so many."""
@@ -162,6 +153,7 @@ class Worker:
 
     def close(self) -> None:
         """Leaves the registry and unmaps the pool. What it saved stays."""
+        self._prefill.close()
         self._sessions.close()
 
     def __enter__(self) -> Self:
@@ -176,6 +168,40 @@ class Worker:
         except KVClusterError:
             return False
         return True
+
+    @contextlib.contextmanager
+    def _hold(
+        self, request: Request, max_tokens: int | None, *, may_be_agreed: bool
+    ) -> Iterator[Hit]:
+        if max_tokens is not None and max_tokens < 0:
+            raise MismatchError(f"max_tokens must not be negative, and is {max_tokens}")
+        began_at = time.monotonic()
+        self._counters.add("loads")
+        with contextlib.ExitStack() as stack:
+            held, lease = Held(), None
+            hashes = self._hash(request)
+            num_blocks = hashes.num_loadable_blocks if hashes else 0
+            if max_tokens is not None:
+                num_blocks = min(num_blocks, max_tokens // self._span)
+            if hashes and num_blocks:
+                chain = self._chain(request, hashes, num_blocks, began_at)
+                if may_be_agreed and max_tokens == num_blocks * self._span:
+                    chain = replace(chain, is_agreed=True)
+                try:
+                    session = self._sessions.current()
+                    lease = Lease(session, stack.enter_context(session.lease()))
+                    held = session.slow_calls.hold(session.id, lease.number, chain)
+                except KVClusterError as error:
+                    self._port.count_failure("failed_loads", error)
+            if held.failure:
+                self._counters.add(f"failed_pulls.{held.failure}")
+            self._counters.add("declined_tokens", held.declined_blocks * self._span)
+            for transport, num_bytes in held.pulled_bytes.items():
+                self._counters.add(f"pulled_bytes.{transport}", num_bytes)
+            boundaries = self._boundaries(hashes, held.shared_blocks) if hashes else []
+            hit = Hit(self._port, held, lease, boundaries)
+            stack.callback(hit._close)
+            yield hit
 
     def _covered(
         self, engine: EngineKV, hashes: BlockHashes, tokens: int | None

@@ -93,6 +93,12 @@ class TransferConfig(_Section):
     max_nccl_links: Count = 4
 
 
+class CacheConfig(_Section):
+    eviction: Annotated[Literal["adaptive", "lru"], BeforeValidator(_lower_case)] = "adaptive"
+    spill: bool = True
+    pull: Annotated[Literal["auto", "always", "never"], BeforeValidator(_lower_case)] = "auto"
+
+
 class Timeouts(_Section):
     index_s: Seconds = 0.2
     call_s: Seconds = 2.0
@@ -131,11 +137,12 @@ class Config(_Section):
         repr=False,
     )
     pool: PoolConfig = PoolConfig()
+    cache: CacheConfig = CacheConfig()
     placement: PlacementConfig = PlacementConfig()
     transfer: TransferConfig = TransferConfig()
     timeouts: Timeouts = Timeouts()
 
-    @field_validator("pool", "placement", "transfer", "timeouts", mode="before")
+    @field_validator("pool", "cache", "placement", "transfer", "timeouts", mode="before")
     @classmethod
     def _empty_section(cls, value: Any) -> Any:
         return {} if value is None else value  # YAML with all of a section commented out

@@ -95,11 +95,14 @@ def connect(name: str | None = None, *, redis_url: str | None = None) -> Cluster
     require_index(url, Timeouts().call_s)
     name = checked_name(name or _only_deployment(url))
     with closing(open_index(url, name, Timeouts().call_s)) as opened:
-        shards = opened.index.registry().shards
+        registry = opened.index.registry()
+    shards = registry.shards
     if not shards:
         raise DeploymentError(f"the index at {redact(url)} has no live deployment named {name!r}")
     timeouts = shards[0].read_timeouts()
-    return Cluster(name, url, timeouts.index_s, Control(name, shards[0].control, timeouts))
+    cluster = Cluster(name, url, timeouts.index_s, Control(name, shards[0].control, timeouts))
+    cluster._directory.adopt(registry)  # so that it can route by load if the index fails now
+    return cluster
 
 
 def down(name: str = DEFAULT_NAME) -> bool:

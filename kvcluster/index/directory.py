@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvcluster.index.interface import Entry, Index
-from kvcluster.index.records import Profile, ShardRecord
+from kvcluster.index.interface import Entry, Index, Registry
+from kvcluster.index.records import Profile, RankRecord, ShardRecord
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class WorkerRecord:
     profile: Profile
     shards: tuple[str, ...]
     """By rank."""
+    ranks: tuple[tuple[bytes, RankRecord], ...]
+    """Each with its shard's incarnation."""
 
 
 class Members:
@@ -30,6 +32,13 @@ class Members:
         self.worker_profiles = list(dict.fromkeys(each.profile for each in self.workers.values()))
         self.stored_profiles = list(dict.fromkeys(p for shard in ordered for p in shard.stored))
 
+    def prefill_speed(self, worker: str) -> float | None:
+        """In tokens a second, from the first of its ranks that has been timed."""
+        ranks = self.workers[worker].ranks if worker in self.workers else ()
+        stats = (self.shards[shard].stats for shard, _ in ranks)
+        speeds = (each.prefill_tokens_per_s.get(worker) for each in stats if each)
+        return next(filter(None, speeds), None)
+
 
 class Directory:
     """Safe from many threads. Its methods raise `UnavailableError` when the index does."""
@@ -37,7 +46,7 @@ class Directory:
     def __init__(self, index: Index, clock: Callable[[], float]) -> None:
         self._index = index
         self._clock = clock
-        self._members = Members(b"", [], float("-inf"))
+        self._members = self._populated = Members(b"", [], float("-inf"))
 
     def members(self) -> Members:
         """Never lists a lapsed shard. It may lack a change made since the last probe."""
@@ -48,12 +57,22 @@ class Directory:
         """Without asking the index, so its shards may have gone."""
         return self._members
 
+    def last_populated(self) -> Members:
+        """`last_known`, passing over an index that has just been emptied."""
+        return self._populated
+
+    def adopt(self, registry: Registry) -> None:
+        """Takes a registry that was read elsewhere as `last_populated`."""
+        self._populated = Members(registry.epoch, registry.shards, float("-inf"))
+
     def refresh(self) -> Members:
         asked_at = self._clock()
         registry = self._index.registry()
         self._members = members = Members(
             registry.epoch, registry.shards, asked_at + registry.valid_s
         )
+        if members.shards:
+            self._populated = members
         return members
 
     def probe(self, block_hashes: list[bytes]) -> tuple[Members, list[tuple[Entry, ...]]]:
@@ -69,14 +88,20 @@ class Directory:
 
 def _workers(shards: list[ShardRecord]) -> dict[str, WorkerRecord]:
     workers = {}
-    places: dict[tuple[str, Profile, int], dict[int, str]] = {}
+    places: dict[tuple[str, Profile, int], dict[int, tuple[ShardRecord, RankRecord]]] = {}
     for shard in shards:
         for rank in shard.ranks:
             found = places.setdefault((rank.worker, rank.profile, rank.num_ranks), {})
-            found[rank.rank] = shard.name
+            found[rank.rank] = shard, rank
             if len(found) == rank.num_ranks:
-                by_rank = tuple(found[number] for number in sorted(found))
+                by_rank = [found[number] for number in sorted(found)]
                 workers[rank.worker] = WorkerRecord(
-                    rank.worker, rank.endpoint, rank.labels, rank.adapters, rank.profile, by_rank
+                    rank.worker,
+                    rank.endpoint,
+                    rank.labels,
+                    rank.adapters,
+                    rank.profile,
+                    tuple(its.name for its, _ in by_rank),
+                    tuple((its.incarnation, each) for its, each in by_rank),
                 )
     return workers

@@ -84,6 +84,11 @@ class ShardStats:
     sub_pools: dict[str, int] = field(default_factory=dict)
     """The bytes of stored pages, by sub-pool."""
     host: HostTierStats | None = None
+    pinned_bytes: int = 0
+    link_bytes_per_s: dict[str, float] = field(default_factory=dict)
+    """Measured on pulls, by the node that they came from."""
+    prefill_tokens_per_s: dict[str, float] = field(default_factory=dict)
+    """By worker."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,18 +111,28 @@ class ShardRecord:
     ranks: tuple[RankRecord, ...]
     stored: tuple[Profile, ...]
     """Profiles with pages here, which outlive the engines that saved them."""
+    draining: bool = False
+    """It takes no more pages, and its copies do not make another shard's spare."""
+    pull: str = "auto"
+    """The config's `cache.pull`."""
     stats: ShardStats | None
+    report: bytes = b""
+    """The room that it offers its peers, as `Sharing.report` encodes it."""
 
     @property
     def name(self) -> str:
         return self.placement.name
+
+    @property
+    def link_speeds(self) -> dict[str, float]:
+        return self.stats.link_bytes_per_s if self.stats else {}
 
     def read_timeouts(self) -> Timeouts:
         return Timeouts.model_construct(None, **self.timeouts)
 
     def fingerprint(self) -> str:
         """Changes when a cached registry would mislead, and not with the stats."""
-        return xxhash.xxh3_64_hexdigest(msgspec.json.encode(replace(self, stats=None)))
+        return xxhash.xxh3_64_hexdigest(msgspec.json.encode(replace(self, stats=None, report=b"")))
 
 
 @dataclass(frozen=True)

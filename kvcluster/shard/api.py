@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvcluster.index.records import Geometry, RankRecord
+from kvcluster.index.records import Geometry, RankRecord, ShardRecord
+from kvcluster.shard.orders import Pin
 from kvcluster.store.invalidation import Selector
 from kvcluster.store.records import Origin
+from kvcluster.store.spilling import Spill
 from kvcluster.transfer.nccl_links import LinkPeer
 
 
@@ -25,6 +27,8 @@ class Chain:
     origin: Origin
     began_at: float
     """When the load or save began, on the monotonic clock that the machine's processes share."""
+    is_agreed: bool = False
+    """A load of all these blocks was promised, so it pulls them even if computing is sooner."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +38,8 @@ class Held:
     """For each of the rank's slices, those of the pages that it needs."""
     shared_blocks: int = 0
     """How far earlier prompts went along with this one, even if no state was kept there."""
+    declined_blocks: int = 0
+    """How many more other shards have, but computing is sooner than pulling."""
     pulled_bytes: dict[str, int] = field(default_factory=dict)
     """By transport, or as `host` for those from this shard's host tier."""
     failure: str | None = None
@@ -70,6 +76,8 @@ class EngineApi(Protocol):
     def beat(self, session: bytes, held: list[int], next_lease: int) -> None:
         """Keeps the rank registered, and frees its leases below `next_lease` not in `held`."""
 
+    def prefills_at(self, session: bytes, tokens_per_s: float) -> None: ...
+
     def hold(self, session: bytes, lease: int, chain: Chain) -> Held:
         """Leases the longest hit, pulling what other shards have of it."""
 
@@ -97,17 +105,42 @@ class Offer:
     """Some are in the owner's host tier, which no mapping and no NCCL link reaches."""
 
 
+@dataclass(frozen=True)
+class Taken:
+    has: list[bool]
+    """For each page of a spill, whether the taker now has it, or with a pin, has pinned it."""
+    report: bytes
+    """Newer than the registry's, which may still offer the room that this spill took."""
+
+
 class PeerApi(LinkPeer, Protocol):
     """Served through Ray, which authenticates the caller."""
 
-    def offer(self, incarnation: bytes, keys: list[bytes], wanted: list[int]) -> Offer:
-        """Leases pages for a pull. `wanted` are positions in `keys`, the whole chain so far."""
+    def offer(
+        self, incarnation: bytes, keys: list[bytes], wanted: list[int], is_use: bool = True
+    ) -> Offer:
+        """Leases pages for a pull. `wanted` are positions in `keys`, the whole chain so far.
+
+        Without `is_use` the pages stay as cold as they were.
+        """
 
     def confirm(self, incarnation: bytes, keys: list[bytes]) -> list[bool]:
         """Whether it has each page now, in either tier. It leases none."""
 
     def settle(self, ticket: bytes) -> bool:
         """Ends an offer's lease. True if it held until now."""
+
+    def stored(self, incarnation: bytes, keys: list[bytes]) -> None:
+        """The caller has pulled these and keeps them, so they may be spare here."""
+
+    def report(self) -> bytes:
+        """`ShardRecord.report`, as it is now."""
+
+    def take(self, giver: ShardRecord, spill: Spill, pin: Pin | None) -> Taken:
+        """Pulls as much of it as is worth more than what it would evict."""
+
+    def decide(self, worker: str, num_ranks: int, prompt: bytes, pulls: bool) -> bool:
+        """Whether the worker's ranks pull this prompt. The first to ask settles it."""
 
 
 class ControlApi(Protocol):

@@ -3,7 +3,8 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
+from itertools import takewhile
 from typing import Any, cast
 
 from kvcluster.errors import PoolError, UnavailableError
@@ -14,8 +15,10 @@ from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.layout import PageLayout
 from kvcluster.shard.api import Chain
 from kvcluster.store.demotion import Demotion, Demotions
+from kvcluster.store.eviction import make_policy
 from kvcluster.store.invalidation import Fences, Selector
 from kvcluster.store.records import LeaseId
+from kvcluster.store.spilling import Spill, Spills
 from kvcluster.store.store import EvictionRefusedError, Store
 from kvcluster.transfer.extents import Extent
 from kvcluster.transfer.host_memory import HostBuffer
@@ -33,7 +36,11 @@ class Contents:
     """`with contents as store:` holds the lock, for both tiers. Never do I/O inside it."""
 
     def __init__(
-        self, memory: PoolMemory, host: HostBuffer | None = None, patience_s: float = 0.0
+        self,
+        memory: PoolMemory,
+        host: HostBuffer | None = None,
+        patience_s: float = 0.0,
+        eviction: str = "lru",
     ) -> None:
         """`patience_s` is how long a reservation may wait for its victims to reach `host`."""
         self.pool_bytes = memory.num_bytes
@@ -41,10 +48,16 @@ class Contents:
         self.stores: list[Store] = []
         """The pool's, then the host tier's if there is one. Empty until there is a geometry."""
         self.demotions: Demotions | None = None
+        self.spills: list[Spills] = []
+        """For each of the stores."""
+        self.is_draining = False
+        self.filled = threading.Event()
+        """Set when there may be pages to spill."""
         self.nudge = threading.Event()
         """Set when there may be pages to demote."""
         self._memory = memory
-        self._host = host
+        self.host = host
+        self._eviction = eviction
         self._patience_s = patience_s
         self._lock = threading.RLock()
         self._demoted = threading.Condition(self._lock)
@@ -60,12 +73,13 @@ class Contents:
             if self.geometry is not None:
                 return
             pool = PoolGeometry.within(geometry.layout, self._memory.num_bytes)
-            stores = [_store_in(self._memory, pool)]
-            if self._host is not None:
-                below = host_geometry(geometry.layout, self._host.num_bytes)
-                stores.append(_store_in(self._host, below))
+            stores = [_store_in(self._memory, pool, self._eviction)]
+            if self.host is not None:
+                below = host_geometry(geometry.layout, self.host.num_bytes)
+                stores.append(_store_in(self.host, below, "lru"))
                 self.demotions = Demotions(*stores)
             self._page_bytes = [band.page_bytes for band in pool.bands]
+            self.spills = [Spills(store, time.monotonic) for store in stores]
             self.stores, self.geometry = stores, geometry
 
     def reserve(
@@ -96,6 +110,21 @@ class Contents:
                     if not self._await_demotion(lease_id, refusal.num_bytes, deadline):
                         below = None
 
+    def reserve_spill(self, lease_id: LeaseId, spill: Spill, began_at: float) -> list[int]:
+        """Offsets in the lowest tier for its first pages, up to one that was invalidated."""
+        with self._lock:
+            admits = cache(partial(self._fences.admit, began_at=began_at))
+            admitted = [] if self.is_draining else takewhile(admits, spill.origins)
+            origins = dict(zip(spill.keys, admitted, strict=False))
+            offsets = self.stores[-1].reserve(
+                lease_id, list(origins), origins, even_if_present=True, worths=spill.worths
+            )
+            return list(offsets.values())
+
+    def note_filled(self) -> None:
+        self.nudge.set()
+        self.filled.set()
+
     def begin_demotion(self) -> Demotion | None:
         with self._lock:
             if self.demotions is None:
@@ -111,6 +140,7 @@ class Contents:
         with self._lock:
             self._copying_since = None
             self._end_round(fruitless=not copied)
+            self.filled.set()
             return self.demotions is not None and self.demotions.end(copied)
 
     def has(self, keys: Sequence[bytes]) -> list[bool]:
@@ -123,6 +153,10 @@ class Contents:
         with self._lock:
             self._fences.set(selector, token, hold_s)
             return len({key for store in self.stores for key in store.invalidate(selector)})
+
+    def page_bytes(self, key: bytes) -> int:
+        """Of a storage key, or of a slice tag."""
+        return self._page_bytes[group_of(key)]
 
     def extents(self, keys: Iterable[bytes], offsets: Iterable[int]) -> list[Extent]:
         sizes = self._page_bytes
@@ -156,8 +190,12 @@ class Contents:
         self._lock.release()
 
 
-def _store_in(memory: PoolMemory | HostBuffer, geometry: PoolGeometry) -> Store:
-    return Store(Allocator(geometry, partial(_move, memory)), time.monotonic)
+def _store_in(memory: PoolMemory | HostBuffer, geometry: PoolGeometry, eviction: str) -> Store:
+    return Store(
+        Allocator(geometry, partial(_move, memory)),
+        time.monotonic,
+        make_policy(eviction, time.monotonic),
+    )
 
 
 def _move(memory: PoolMemory | HostBuffer, moves: Sequence[PageMove]) -> None:

@@ -22,7 +22,7 @@ class _Loan:
 
 
 class Lender:
-    """Implements `PeerApi`, and `Tickets` for the TCP server."""
+    """Implements the pulls of `PeerApi`, and `Tickets` for the TCP server."""
 
     def __init__(
         self, incarnation: bytes, contents: Contents, links: NcclLinks | None, lease_s: float
@@ -34,7 +34,9 @@ class Lender:
         self._unredeemed: dict[bytes, _Loan] = {}
         self._leased_in: dict[bytes, list[Store]] = {}
 
-    def offer(self, incarnation: bytes, keys: list[bytes], wanted: list[int]) -> Offer:
+    def offer(
+        self, incarnation: bytes, keys: list[bytes], wanted: list[int], is_use: bool = True
+    ) -> Offer:
         self._require(incarnation)
         ticket = secrets.token_bytes(TICKET_BYTES)
         found: list[int | None] = [None] * len(keys)
@@ -43,7 +45,7 @@ class Lender:
             leased_in = self._leased_in[ticket] = []
             # The whole chain is leased, so that its tail does not become fresher than its head.
             for store, start in zip(self._contents.stores, (0, base), strict=False):
-                own = store.pin(LeaseId(ticket, 0), keys, self._lease_s)
+                own = store.pin(LeaseId(ticket, 0), keys, self._lease_s, is_use=is_use)
                 if any(offset is not None for offset in own):
                     leased_in.append(store)
                 for position, offset in enumerate(own):

@@ -16,6 +16,7 @@ from kvcluster.shard.promoter import Promoted, Promoter
 from kvcluster.shard.puller import Pull, Puller
 from kvcluster.shard.reader import Reader
 from kvcluster.shard.survey import Cell, Survey
+from kvcluster.shard.weighing import Weigher
 from kvcluster.store.hits import needed
 from kvcluster.store.records import LeaseId
 
@@ -28,6 +29,7 @@ class Loader:
         directory: Directory,
         puller: Puller,
         promoter: Promoter | None,
+        weigher: Weigher,
         timeouts: Timeouts,
     ) -> None:
         self._incarnation = incarnation
@@ -35,6 +37,7 @@ class Loader:
         self._directory = directory
         self._puller = puller
         self._promoter = promoter
+        self._weigher = weigher
         self._timeouts = timeouts
 
     def hold(self, lease_id: LeaseId, reader: Reader, chain: Chain) -> Held:
@@ -43,7 +46,9 @@ class Loader:
         deadline = time.monotonic() + self._timeouts.pull_s
         survey = Survey(reader, chain.block_hashes, self._incarnation)
         failure = self._explore(survey)
-        hoped, shared_blocks = survey.hit(), survey.shared_blocks()
+        shared_blocks = survey.shared_blocks()
+        declined = self._weigher.weigh(survey, is_agreed=chain.is_agreed, with_ranks=True)
+        hoped = survey.hit()
         pulled: Counter[str] = Counter()
         # What is pulled stays until the hit is leased, and what is promoted until the next turn.
         with contextlib.ExitStack() as landed, contextlib.ExitStack() as raised:
@@ -73,9 +78,8 @@ class Loader:
                         cell for cell, has in zip(wanted, outcome.has, strict=False) if has
                     )
                 else:
-                    outcome = self._puller.pull(
-                        owner, _pull_of(survey, cells, wanted, chain), deadline, landed
-                    )
+                    pull = _pull_of(survey, cells, wanted, chain, self._contents.is_draining)
+                    outcome = self._puller.pull(owner, pull, deadline, landed)
                 pulled.update(outcome.pulled_bytes)
                 failure = outcome.failure or failure
                 if not outcome.may_retry:
@@ -90,6 +94,7 @@ class Loader:
                 for row, tail in enumerate(reader.tails[: reader.num_own])
             ],
             shared_blocks=shared_blocks,
+            declined_blocks=declined,
             pulled_bytes=dict(pulled),
             failure=failure if boundary < hoped or failure == "index" else None,
         )
@@ -98,6 +103,7 @@ class Loader:
         deadline = time.monotonic() + self._timeouts.call_s / 2
         survey = Survey(reader, block_hashes, self._incarnation)
         self._explore(survey)
+        self._weigher.weigh(survey, is_agreed=False, with_ranks=False)
         while True:
             boundary = survey.hit()
             cells = sorted(survey.cells(boundary, own=True) + survey.cells(boundary, own=False))
@@ -141,9 +147,11 @@ def _narrow(survey: Survey, wanted: list[Cell], promoted: Promoted, deadline: fl
         survey.stop_promoting()
 
 
-def _pull_of(survey: Survey, cells: list[Cell], wanted: list[Cell], chain: Chain) -> Pull:
+def _pull_of(
+    survey: Survey, cells: list[Cell], wanted: list[Cell], chain: Chain, keeps_none: bool
+) -> Pull:
     positions = {cell: position for position, cell in enumerate(cells)}
-    borrowed = (cell for cell in wanted if not survey.reader.keeps(cell[1], cell[0]))
+    borrowed = (cell for cell in wanted if keeps_none or not survey.reader.keeps(cell[1], cell[0]))
     return Pull(
         chain=chain,
         keys=survey.keys(cells[: positions[wanted[-1]] + 1]),

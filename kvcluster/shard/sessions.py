@@ -1,5 +1,6 @@
 """The ranks attached to a shard, and their loads and saves."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from kvcluster.errors import UnavailableError
 from kvcluster.index.records import Geometry, Profile, RankRecord
 from kvcluster.shard.api import Attachment, Chain, Held, Reserved
 from kvcluster.shard.contents import Contents
+from kvcluster.shard.gauges import Gauges
 from kvcluster.shard.loader import Loader
 from kvcluster.shard.publisher import Publisher
 from kvcluster.shard.reader import Reader
@@ -85,6 +87,7 @@ class EngineService:
         agree: Callable[[Geometry], Geometry],
         lease_s: float,
         index_url: str,
+        gauges: Gauges,
     ) -> None:
         self._incarnation = incarnation
         self._contents = contents
@@ -94,6 +97,7 @@ class EngineService:
         self._agree = agree
         self._lease_s = lease_s
         self._index_url = index_url
+        self._gauges = gauges
 
     def index_url(self) -> str | None:
         return self._index_url if self._index_url == redact(self._index_url) else None
@@ -115,6 +119,7 @@ class EngineService:
 
     def detach(self, session: bytes) -> None:
         if self._roster.remove(session):
+            self._gauges.keep_only({rank.worker for rank in self._roster.live_ranks()})
             self._publisher.sync(wait=True, record_changed=True)
 
     def exited(self, session: bytes) -> None:
@@ -128,9 +133,17 @@ class EngineService:
         with self._contents as store:
             store.keep_only(session, set(held), next_lease)
 
+    def prefills_at(self, session: bytes, tokens_per_s: float) -> None:
+        worker, speeds = self._roster.hear(session).rank.worker, self._gauges.prefill
+        if 0 < tokens_per_s < math.inf:
+            is_first, speeds[worker] = worker not in speeds, tokens_per_s
+            if is_first:
+                self._publisher.sync(wait=False, record_changed=True)
+
     def hold(self, session: bytes, lease: int, chain: Chain) -> Held:
         held = self._loader.hold(LeaseId(session, lease), self._roster.hear(session), chain)
         if held.pulled_bytes:
+            self._contents.filled.set()
             self._publisher.sync(wait=False)
         return held
 
@@ -142,6 +155,10 @@ class EngineService:
         # Again under the lock: a reservation made after its owner's exit would never end.
         check = partial(self._roster.hear, session)
         with self._contents as store:
+            if self._contents.is_draining:
+                return Reserved(
+                    {}, next((n for n, k in enumerate(keys) if k not in store), len(keys))
+                )
             # A page that is only below is written again. That is faster than promoting it, needs
             # no demotion later, and keeps the new tail from outliving it.
             offsets = (
@@ -153,7 +170,7 @@ class EngineService:
     def commit(self, session: bytes, lease: int) -> bool:
         with self._contents as store:
             committed = store.commit(LeaseId(session, lease))
-        self._contents.nudge.set()
+        self._contents.note_filled()
         self._publisher.sync(wait=True)
         return committed
 

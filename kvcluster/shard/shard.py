@@ -12,21 +12,29 @@ from kvcluster.config.schema import Config
 from kvcluster.errors import KVClusterError, TransferError
 from kvcluster.index.directory import Directory
 from kvcluster.index.interface import INCARNATION_BYTES
+from kvcluster.index.mail import open_mail
 from kvcluster.index.opening import open_index
 from kvcluster.index.records import Geometry, HostTierStats, Placement, ShardRecord, ShardStats
 from kvcluster.metrics.counters import Counters
-from kvcluster.rpc.calls import serve
-from kvcluster.shard.api import EngineApi
+from kvcluster.rpc.calls import proxy, serve
+from kvcluster.shard.api import EngineApi, PeerApi
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.demoter import Demoter
+from kvcluster.shard.draining import Drainer
+from kvcluster.shard.gauges import Gauges
+from kvcluster.shard.inbox import Inbox
 from kvcluster.shard.lender import Lender
 from kvcluster.shard.loader import Loader
+from kvcluster.shard.pins import Pins
 from kvcluster.shard.promoter import Promoter
 from kvcluster.shard.publisher import Publisher
 from kvcluster.shard.puller import PeerFinder, Puller
 from kvcluster.shard.sessions import EngineService, Roster
+from kvcluster.shard.sharing import Sharing
+from kvcluster.shard.steward import Steward
 from kvcluster.shard.tiers import TierMemory
 from kvcluster.shard.transports import Transports
+from kvcluster.shard.weighing import Weigher
 from kvcluster.store.invalidation import Selector
 from kvcluster.store.store import Store
 from kvcluster.transfer.device_memory import DeviceMemory
@@ -67,9 +75,11 @@ class Shard:
         self.tiers = tiers = TierMemory(memory, host_bytes) if host_bytes else None
         # A save may wait for half of its call's time, and so still gets an answer.
         self.contents = contents = Contents(
-            memory, tiers.host if tiers else None, timeouts.call_s / 2
+            memory, tiers.host if tiers else None, timeouts.call_s / 2, config.cache.eviction
         )
         self._roster = Roster(contents, timeouts.lapse_s)
+        self._pins = pins = Pins(contents)
+        self._gauges = gauges = Gauges()
 
         with contextlib.ExitStack() as stack:
             self._links = self._open_links(memory)
@@ -80,11 +90,18 @@ class Shard:
             stack.callback(self._tcp.close)
             opened = open_index(config.redis_url, config.name, timeouts.index_s)
             stack.callback(opened.close)
-            self._directory = Directory(opened.index, time.monotonic)
+            self._directory = directory = Directory(opened.index, time.monotonic)
             self._transports = Transports(placement, memory, self._links, timeouts.call_s)
-            puller = Puller(incarnation, contents, find_peer, self._transports, timeouts, counters)
+            puller = Puller(
+                incarnation, contents, find_peer, self._transports, timeouts, counters, gauges
+            )
+            stack.callback(puller.close)
             promoter = Promoter(contents, tiers, counters) if tiers else None
-            loader = Loader(incarnation, contents, self._directory, puller, promoter, timeouts)
+            parts = incarnation, config, contents, directory, puller, find_peer
+            weigher = Weigher(*parts, gauges, counters)
+            self._sharing = sharing = Sharing(*parts, pins, counters)
+            self.peer_api = _joined(self.lender, sharing, weigher.verdicts)
+            loader = Loader(incarnation, contents, directory, puller, promoter, weigher, timeouts)
             self.publisher = Publisher(opened.index, contents, self.describe, timeouts, counters)
             if tiers:
                 publish = partial(self.publisher.sync, wait=False)
@@ -98,6 +115,7 @@ class Shard:
                 agree,
                 timeouts.lease_s,
                 config.redis_url,
+                gauges,
             )
             stack.callback(serve(self._socket, EngineApi, engines).close)
             stack.callback(
@@ -105,6 +123,14 @@ class Shard:
             )
             self.publisher.start()
             stack.callback(self.publisher.close)
+            sharing.start(self.publisher)
+            stack.callback(sharing.close)
+            drainer = Drainer(contents, directory, sharing, pins, timeouts.call_s)
+            steward = Steward(
+                incarnation, contents, self._roster, loader, self.publisher, pins, drainer, counters
+            )
+            mail = open_mail(config.redis_url, config.name, timeouts.index_s)
+            stack.callback(Inbox(mail, incarnation, steward.carry_out, counters).close)
             threading.Thread(target=self._tidy, name="kvcluster-tidy", daemon=True).start()
             stack.callback(self._stopped.set)
             self.close = stack.pop_all().close
@@ -136,12 +162,15 @@ class Shard:
             geometry=geometry,
             ranks=self._roster.live_ranks(),
             stored=self._roster.stored_profiles(),
+            draining=self.contents.is_draining,
+            pull=self._config.cache.pull,
             stats=self._stats(),
+            report=self._sharing.report(),
         )
 
     def _stats(self) -> ShardStats:
         counters = self._counters.snapshot()
-        used_bytes = pages = leases = 0
+        used_bytes = pages = leases = pinned_bytes = 0
         sub_pools: dict[str, int] = {}
         host = None
         if self.tiers:
@@ -152,7 +181,7 @@ class Shard:
             with self.contents as store:
                 used_bytes, pages, leases = store.allocator.used_bytes, len(store), store.num_leases
                 counters["evictions"] = store.num_evictions
-                sub_pools = _sub_pools(store)
+                sub_pools, pinned_bytes = _sub_pools(store), self._pins.num_bytes()
                 if host and self.contents.demotions:
                     below = self.contents.stores[1]
                     counters["host_evictions"] = below.num_evictions
@@ -173,6 +202,9 @@ class Shard:
             counters=counters,
             sub_pools=sub_pools,
             host=host,
+            pinned_bytes=pinned_bytes,
+            link_bytes_per_s=self._gauges.link_speeds(),
+            prefill_tokens_per_s=dict(self._gauges.prefill),
         )
 
     def _allocate(self) -> PoolMemory:
@@ -206,10 +238,21 @@ class Shard:
         if self.contents.geometry is not None:
             self.lender.expire()
             with self.contents:
+                self._pins.expire()
                 for store in self.contents.stores:
                     self._counters.add("expired_leases", store.expire())
         with contextlib.suppress(KVClusterError):  # the publisher reports the index's failures
             self._transports.prune(self._directory.probe([])[0].shards)
+
+
+def _joined(*services: object) -> PeerApi:
+    """Each of its methods is that of the service that has one of the name."""
+
+    def call(method: str, *arguments: object) -> object:
+        service = next(each for each in services if hasattr(each, method))
+        return getattr(service, method)(*arguments)
+
+    return proxy(PeerApi, call)
 
 
 def _sub_pools(store: Store) -> dict[str, int]:

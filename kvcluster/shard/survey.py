@@ -1,7 +1,7 @@
 """What one load knows about where its chain's pages are."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 from kvcluster.index.directory import Directory, Members
 from kvcluster.index.records import ShardRecord
@@ -19,6 +19,7 @@ class Survey:
         self.shards: dict[bytes, ShardRecord] = {}
         self._incarnation = incarnation
         self._hashes = block_hashes
+        self.last_hash = block_hashes[-1] if block_hashes else b""
         self._keys = reader.keys(block_hashes)
         self._here: list[list[bool]] = []
         self._limit = len(block_hashes)
@@ -76,9 +77,25 @@ class Survey:
                         for block in range(len(self._hashes)):
                             self._claim((block, rows[tag]), shard)
 
-    def hit(self) -> int:
-        """In blocks, if every claim is true."""
-        return longest_hit(self._available(), self.reader.tails, self._limit)
+    def hit(self, among: Set[bytes] | None = None) -> int:
+        """In blocks, if every claim is true, or else those of these shards."""
+        return longest_hit(self._available(among), self.reader.tails, self._limit)
+
+    def has_claims(self) -> bool:
+        return any(self._claims.values())
+
+    def beyond(self, boundary: int, shards: Set[bytes]) -> dict[Cell, frozenset[bytes]]:
+        """What any rank needs for that hit and none of these shards has, with its claimants."""
+        cells = sorted(self.cells(boundary, own=True) + self.cells(boundary, own=False))
+        return {
+            cell: frozenset(self._claims[cell])
+            for cell in cells
+            if not self.is_here(cell) and shards.isdisjoint(self._claims[cell])
+        }
+
+    def keep_to(self, shards: Set[bytes]) -> None:
+        for owners in self._claims.values():
+            owners.intersection_update(shards)
 
     def shared_blocks(self) -> int:
         tails = self.reader.tails
@@ -116,9 +133,14 @@ class Survey:
             if own_only and c[1] >= self.reader.num_own
         }
 
-    def _available(self) -> list[list[bool]]:
+    def _available(self, among: Set[bytes] | None = None) -> list[list[bool]]:
         rows = [row.copy() for row in self._here]
-        for block, row in (*(c for c, owners in self._claims.items() if owners), *self._confirmed):
+        claimed = (
+            cell
+            for cell, owners in self._claims.items()
+            if owners and (among is None or not among.isdisjoint(owners))
+        )
+        for block, row in (*claimed, *self._confirmed):
             rows[row][block] = True
         return rows
 

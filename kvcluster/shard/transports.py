@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import cast
 
 from kvcluster.errors import PoolError, TransferError, UnavailableError
 from kvcluster.index.records import Placement, ShardRecord
@@ -11,7 +12,7 @@ from kvcluster.shard.api import PeerApi
 from kvcluster.transfer import tcp
 from kvcluster.transfer.device_memory import DeviceMemory
 from kvcluster.transfer.extents import Extent
-from kvcluster.transfer.host_memory import HostMemory
+from kvcluster.transfer.host_memory import HostBuffer, HostMemory
 from kvcluster.transfer.mapping import MappedPool, PoolMemory
 from kvcluster.transfer.nccl_links import NcclLinks
 
@@ -28,6 +29,8 @@ class Move:
     destination: list[Extent]
     deadline: float
     tcp_only: bool = False
+    below: HostBuffer | None = None
+    """The host tier, if `destination` is there. Only TCP reaches it."""
 
 
 class Transports:
@@ -68,7 +71,7 @@ class Transports:
             move.owner.tcp_address,
             move.ticket,
             move.keys,
-            self._memory,
+            cast(PoolMemory, move.below) if move.below else self._memory,
             move.destination,
             move.deadline,
         )

@@ -186,7 +186,7 @@ def test_a_profile_with_pages_only_below_is_still_stored(running):
 )
 def test_a_host_tier_that_cannot_work_is_refused(redis_server, host_bytes, message):
     with (
-        InProcessCluster(redis_server.url, 0, host_bytes=host_bytes) as shards,
         pytest.raises(PoolError, match=message),
+        InProcessCluster(redis_server.url, 0, host_bytes=host_bytes) as shards,
     ):
         shards.start(0)

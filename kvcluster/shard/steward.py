@@ -1,0 +1,72 @@
+"""Carries out a scheduler's orders."""
+
+import itertools
+import time
+
+from kvcluster.metrics.counters import Counters
+from kvcluster.shard.api import Chain
+from kvcluster.shard.contents import Contents
+from kvcluster.shard.draining import Drainer
+from kvcluster.shard.loader import Loader
+from kvcluster.shard.orders import Answer, Drain, Order, Pin, Prefetch
+from kvcluster.shard.pins import Pins
+from kvcluster.shard.publisher import Publisher
+from kvcluster.shard.reader import Reader
+from kvcluster.shard.sessions import Roster
+from kvcluster.store.records import LeaseId
+
+
+class Steward:
+    def __init__(
+        self,
+        incarnation: bytes,
+        contents: Contents,
+        roster: Roster,
+        loader: Loader,
+        publisher: Publisher,
+        pins: Pins,
+        drainer: Drainer,
+        counters: Counters,
+    ) -> None:
+        self._incarnation = incarnation
+        self._contents = contents
+        self._roster = roster
+        self._loader = loader
+        self._publisher = publisher
+        self._pins = pins
+        self._drainer = drainer
+        self._counters = counters
+        self._numbers = itertools.count()
+
+    def carry_out(self, order: Order) -> Answer:
+        if isinstance(order, Pin):
+            return Answer(self._incarnation, pinned=self._pins.set(order))
+        if isinstance(order, Prefetch):
+            self._prefetch(order)
+            return Answer(self._incarnation)
+        self._contents.is_draining = isinstance(order, Drain)
+        self._publisher.sync(wait=True, record_changed=True)
+        moved, left = self._drainer.drain(order.leaving) if isinstance(order, Drain) else (0, 0)
+        self._counters.add("drained_bytes", moved)
+        return Answer(self._incarnation, moved_bytes=moved, left_bytes=left)
+
+    def _prefetch(self, order: Prefetch) -> None:
+        wanted = order.worker, order.rank, order.origin.namespace
+        ranks = self._roster.live_ranks()
+        found = [r for r in ranks if (r.worker, r.rank, r.profile.namespace.digest()) == wanted]
+        if not found or self._contents.is_draining:
+            self._counters.add("dropped_prefetches")
+            return
+        # It keeps what it would otherwise borrow from another rank, or that would go at once.
+        reader = Reader(found[0], ((0, 1),) * len(found[0].slice_tags))
+        chain = Chain(order.block_hashes, order.origin, time.monotonic(), is_agreed=True)
+        lease_id = LeaseId(b"prefetch", next(self._numbers))
+        try:
+            held = self._loader.hold(lease_id, reader, chain)
+        finally:
+            with self._contents as store:
+                store.release(lease_id)
+        self._contents.note_filled()
+        self._publisher.sync(wait=True)
+        self._counters.add("prefetched_bytes", sum(held.pulled_bytes.values()))
+        self._counters.add("prefetches")
