@@ -46,7 +46,7 @@ def test_engines_serve_before_the_cluster_is_up_and_keep_to_their_roles(two_node
     loader = start(llama, "loader", 1, role="kv_consumer", max_hit_ratio=0.5)
     early = fresh_prompt(2 * BLOCK + 1)
     assert_same(saver.ask(early), loader.ask(early))
-    assert "kv_load_failure_policy" in saver.log().rpartition("kvcluster: set ")[2][:30]
+    assert "kvcluster: set kv_load_failure_policy" in saver.log()
     assert "kvcluster: set " not in loader.log()
 
     for outages in (1, 2):
@@ -61,8 +61,11 @@ def test_engines_serve_before_the_cluster_is_up_and_keep_to_their_roles(two_node
                 return answer.cached == 3 * BLOCK
 
             eventually(half_is_loaded)
+            saver.ask(early)
+            saver.call(forget)
+            assert saver.ask(early).cached == 0
+            eventually(lambda: loader.call(forget) or loader.ask(early).cached == BLOCK)
     assert "saves" not in loader.call(counters)
-    saver.call(forget)
     assert "loaded_tokens" not in saver.call(counters)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.vllm_engine import interference
-from tests.vllm_engine.engines import BLOCK, counters, used_blocks
+from tests.vllm_engine.engines import BLOCK, Answer, counters, used_blocks
 from tests.vllm_engine.models import assert_same, fresh_prompt, write_model
 
 
@@ -35,13 +35,14 @@ def test_the_other_node_resumes(two_nodes, start, tmp_path, kind, pages):
         cold, own, other = a.ask(prompt, max_tokens=BLOCK), a.ask(prompt), b.ask(prompt)
         assert (cold.cached, own.cached, other.cached) == (0, 7 * BLOCK, 7 * BLOCK)
         assert other == own
-        assert other.tokens == cold.tokens[:4]
+        assert_same(other, Answer(0, cold.tokens[:4], cold.logprobs[:4]))
 
         turn = prompt + cold.tokens + fresh_prompt(3)
         answer = b.ask(turn)
         assert answer.cached == 8 * BLOCK
         assert answer == a.ask(turn)
-        assert_same(answer, a.ask(turn, salt="cold"))
+        if pages != "mla":  # on a CPU, vLLM's MLA decode disagrees with its own prefill
+            assert_same(answer, a.ask(turn, salt="cold"))
 
         prompt = fresh_prompt(4 * BLOCK + 1)
         cold = a.ask(prompt)
