@@ -62,6 +62,11 @@ def two_nodes():
     """The config has no model, and engines are told no address."""
 
     def start(size="64MiB", **config):
-        return kvcluster.local(nodes=2, config={"pool": {"size": size, "device": "cpu"}, **config})
+        config |= {
+            "pool": {"size": size, "device": "cpu"},
+            "cache": {"pull": "always"},  # tiny models compute faster than any link
+            "timeouts": {"index_s": 2, "call_s": 10},  # a busy test machine is no outage
+        }
+        return kvcluster.local(nodes=2, config=config)
 
     return start

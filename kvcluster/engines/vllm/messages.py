@@ -47,6 +47,8 @@ class Step(KVConnectorMetadata):
     """A version to move to, before this step's loads and saves."""
     loads: list[Load] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
+    prefills: list[tuple[int, float]] = field(default_factory=list)
+    """Tokens and seconds, for the cluster's choice between pulling and computing."""
 
 
 @dataclass

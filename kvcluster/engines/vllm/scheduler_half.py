@@ -13,6 +13,7 @@ from kvcluster.engines.vllm.log import logger
 from kvcluster.engines.vllm.matching import Matcher
 from kvcluster.engines.vllm.messages import Load, Report, Save, Step
 from kvcluster.engines.vllm.options import Options
+from kvcluster.engines.vllm.prefills import Prefills
 from kvcluster.engines.vllm.requests import Adapters, to_request
 from kvcluster.engines.vllm.saves import SavesInFlight
 from kvcluster.keys.request import Request
@@ -56,6 +57,7 @@ class SchedulerHalf:
         self._adapters = Adapters()
         self._matcher = Matcher(vllm_config, options, self._adapters, self.counters)
         self._saves = SavesInFlight(block_pool, vllm_config.parallel_config.tensor_parallel_size)
+        self._prefills = Prefills(time.monotonic)
         self._tracked: dict[str, _Tracked] = {}
         self._next = Step()
         self._weights = ""
@@ -130,22 +132,21 @@ class SchedulerHalf:
         self.counters.add("loaded_tokens", num_external)
 
     def step(self, output: Any) -> Step:
-        blocks = output.kv_connector_block_state
+        blocks, scheduled = output.kv_connector_block_state, []
         for request_id, num_scheduled in output.num_scheduled_tokens.items():
-            if tracked := self._tracked.get(request_id):
-                tracked.has_run = True
-                request, states = (
-                    tracked.request,
-                    blocks.boundary_state_offloads.get(request_id, ()),
-                )
-                # Decoding is saved once, at the end. A preempted request prefills its output too.
-                if states or request.num_computed_tokens < max(
-                    request.num_prompt_tokens, request.num_tokens - 1
-                ):
-                    computed = min(request.num_computed_tokens + num_scheduled, request.num_tokens)
-                    self._save(tracked, computed, blocks.get_block_ids(request_id), states)
+            if (tracked := self._tracked.get(request_id)) is None:
+                continue
+            tracked.has_run, request = True, tracked.request
+            scheduled.append((request, num_scheduled))
+            states = blocks.boundary_state_offloads.get(request_id, ())
+            # Decoding is saved once, at the end. A preempted request prefills its output too.
+            prefill_end = max(request.num_prompt_tokens, request.num_tokens - 1)
+            if states or request.num_computed_tokens < prefill_end:
+                computed = min(request.num_computed_tokens + num_scheduled, request.num_tokens)
+                self._save(tracked, computed, blocks.get_block_ids(request_id), states)
+        self._prefills.note_step(scheduled)
         step, self._next, self._wait_left_s = self._next, Step(), _STEP_WAIT_S
-        step.saves = self._saves.take_unsent()
+        step.saves, step.prefills = self._saves.take_unsent(), self._prefills.take_samples()
         return step
 
     def hear(self, report: Report | None, failed_loads: Collection[str]) -> None:
@@ -158,6 +159,7 @@ class SchedulerHalf:
                 tracked.saved_blocks = 0
 
     def finish(self, request: Any, block_ids: Sequence[Sequence[int]]) -> None:
+        self._prefills.end(request.request_id)
         tracked = self._tracked.pop(request.request_id, None)
         if tracked and tracked.has_run:
             computed = request.num_computed_tokens - request.num_in_flight_tokens

@@ -70,6 +70,9 @@ class WorkerHalf:
         if step.weights:
             self._weights = step.weights
             self._saver.submit(self._move)  # before this step's saves, on their thread
+        if worker := self._link.current:
+            for sample in step.prefills:
+                worker.report_prefill(*sample)
         for load in step.loads:
             if self._options.layer_wise:
                 self._start_layers(load)
