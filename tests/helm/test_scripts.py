@@ -1,0 +1,122 @@
+"""The containers' scripts under a real bash, with small programs for Ray and the engine."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from tests.builders import eventually
+from tests.helm.chart import CHART
+
+SLEEP = shutil.which("sleep")
+SERVER = f"""
+trap 'echo "$1 stopped" >>log; exit' TERM
+echo $$ >"$1.pid"
+echo "$1 started ${{*:2}}" >>log
+while true; do {SLEEP} 0.02; done
+"""
+
+
+class Container:
+    def __init__(self, folder):
+        self.folder = folder
+        self.process = None
+        shutil.copytree(CHART / "files", folder, dirs_exist_ok=True)
+        self.install("sleep", f"exec {SLEEP} 0.02")
+        self.install("server", SERVER)
+        (folder / "log").touch()
+
+    def install(self, name, body):
+        (self.folder / name).write_text(f"#!/bin/bash\n{body}\n")
+        (self.folder / name).chmod(0o755)
+
+    def start(self, script, *arguments):
+        self.process = subprocess.Popen(
+            ["bash", self.folder / script, *arguments],
+            cwd=self.folder,
+            env={
+                "PATH": f"{self.folder}:{os.environ['PATH']}",
+                "KUBERAY_GEN_RAY_START_CMD": "server ray  --labels='a=b c'  --block",
+            },
+        )
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def await_log(self, text, times=1):
+        eventually(lambda: self.log().count(text) >= times)
+
+    def pid(self, name):
+        return int((self.folder / f"{name}.pid").read_text())
+
+
+@pytest.fixture
+def container(tmp_path):
+    container = Container(tmp_path)
+    yield container
+    if container.process.poll() is None:
+        shell = psutil.Process(container.process.pid)
+        for process in (shell, *shell.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+    container.process.wait()
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_worker_stops_its_engine_and_then_ray(container):
+    awkward = '{"a": "$HOME; `id` *"}\nmore'
+    container.start("worker.sh", "server", "engine", awkward)
+    container.await_log(f"engine started {awkward}\n")
+    container.await_log("ray started --labels=a=b c --block\n")
+    container.process.terminate()
+    assert container.process.wait(60) == 0
+    assert container.log().endswith("engine stopped\nray stopped\n")
+
+
+def test_a_crashed_engine_comes_back_without_its_old_ranks_and_ray_goes_on(container):
+    container.install("engine", "server rank & exec server engine")
+    container.start("worker.sh", "engine")
+    container.await_log("started", times=3)
+    rank = container.pid("rank")
+    os.kill(container.pid("engine"), signal.SIGKILL)
+    container.await_log("started", times=5)
+    eventually(lambda: has_ended(rank))
+    assert "ray stopped" not in container.log()
+
+
+@pytest.mark.parametrize("engine", [(), ("server", "engine")])
+def test_rays_death_ends_the_container(container, engine):
+    container.start("worker.sh", *engine)
+    container.await_log("started", times=2 if engine else 1)
+    os.kill(container.pid("ray"), signal.SIGKILL)
+    assert container.process.wait(60) == 128 + signal.SIGKILL
+    assert ("engine stopped" in container.log()) == bool(engine)
+
+
+def test_the_head_becomes_ray_and_keeps_trying_to_deploy(container):
+    container.install("kvcluster", 'echo "$*" >>log; [ "$(grep -c ^up log)" = 3 ]')
+    container.start("head.sh")
+    container.await_log(f"up {container.folder}/config.yaml\n", times=3)
+    container.await_log("ray started")
+    assert container.pid("ray") == container.process.pid
+
+
+def test_the_deploy_job_waits_for_its_own_config(container):
+    config = container.folder / "config.yaml"
+    config.write_text("old")
+    container.install("sleep", "echo waited >>log; printf new >config.yaml")
+    container.install("python3", 'echo "$(cat "$2") $3" >>log')
+    container.start("deploy.sh", hashlib.sha256(b"new").hexdigest())
+    assert container.process.wait(60) == 0
+    assert container.log() == "waited\nnew --roll\n"
