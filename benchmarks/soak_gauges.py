@@ -1,0 +1,59 @@
+"""Whether memory, descriptors and Redis keys stay flat during a soak."""
+
+import contextlib
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import median_low
+from typing import Any
+
+import psutil
+import redis
+
+_ALLOWED_SHARE = 0.05
+_ALLOWED = {"memory_bytes": 8 << 20, "descriptors": 12, "keys": 3}  # a dead shard's mail lingers
+
+
+@dataclass(frozen=True)
+class Trend:
+    early: int
+    """The median over the run's second quarter. The first is for warming up."""
+    late: int
+    """The median over its last quarter."""
+    flat: bool
+
+
+class Gauges:
+    def __init__(self, redis_url: str, spared: dict[str, psutil.Process]) -> None:
+        """`spared` are processes that no fault ends. `all` is this one and its descendants."""
+        self.redis: Any = redis.Redis.from_url(redis_url)
+        self._spared = spared
+        self._samples: dict[str, list[int]] = defaultdict(list)
+
+    def sample(self) -> None:
+        groups = {name: [process] for name, process in self._spared.items()}
+        groups["all"] = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        for name, processes in groups.items():
+            memory = descriptors = 0
+            for process in processes:
+                with contextlib.suppress(psutil.Error):  # Ray's idle workers come and go
+                    pages = process.memory_info()
+                    memory += pages.rss - pages.shared
+                    descriptors += process.num_fds()
+            self._samples[f"{name}.memory_bytes"].append(memory)
+            self._samples[f"{name}.descriptors"].append(descriptors)
+        self._samples["redis.keys"].append(self.redis.dbsize())
+
+    def trends(self) -> dict[str, Trend]:
+        return {name: trend(name, samples) for name, samples in self._samples.items()}
+
+
+def index_entries(server: Any) -> int:
+    return sum(map(server.scard, server.keys("kvcluster:*:held:*")))
+
+
+def trend(name: str, samples: list[int]) -> Trend:
+    quarter = max(len(samples) // 4, 1)
+    early = median_low(samples[quarter : 2 * quarter] or samples)
+    late = median_low(samples[-quarter:])
+    allowed = _ALLOWED[name.partition(".")[2]] + _ALLOWED_SHARE * early
+    return Trend(early, late, late <= early + allowed)
