@@ -16,8 +16,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class _Silence:
+    began_at: float
     inspect_at: float
-    kill_at: float
     inspection: Any = None
 
 
@@ -42,10 +42,8 @@ class Silences:
         """Call it for as long as the shard has not answered."""
         now, timeouts = time.monotonic(), self._timeouts
         patience_s = self._patience_s.get(name, timeouts.start_s)
-        silence = self._silences.setdefault(
-            name, _Silence(now + timeouts.lapse_s, now + patience_s)
-        )
-        if now >= silence.kill_at:
+        silence = self._silences.setdefault(name, _Silence(now, now + timeouts.lapse_s))
+        if now >= silence.began_at + patience_s:
             logger.warning("%s is silent after %g s, and is replaced", name, patience_s)
             self._patience_s[name] = 2 * patience_s
             del self._silences[name]
@@ -53,7 +51,8 @@ class Silences:
         elif now >= silence.inspect_at:
             if silence.inspection and not ray.wait([silence.inspection], timeout=0)[0]:
                 return
-            silence.inspect_at = now + timeouts.lapse_s
+            # Ever less often: each look starts a process, on a node that may be short of CPU.
+            silence.inspect_at = now + (now - silence.began_at)
             task = ray.remote(_kill_if_stopped).options(**task_options, max_retries=0)
             silence.inspection = task.remote(name, socket, timeouts.call_s)
 

@@ -12,12 +12,14 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from kvcluster import errors
 from kvcluster.config.schema import Config, Timeouts
+from kvcluster.deploy.local_networks import Network
 from kvcluster.deploy.local_plan import Outcome, Plan, Started
 from kvcluster.index.records import Geometry
 
@@ -33,7 +35,12 @@ def find_redis_server() -> str | None:
 
 class LocalCluster:
     def __init__(
-        self, nodes: int, config: Config | None, geometry: Geometry | None, dashboard: bool
+        self,
+        nodes: int,
+        config: Config | None,
+        geometry: Geometry | None,
+        dashboard: bool,
+        networks: Sequence[Network] = (),
     ) -> None:
         """Returns when every shard serves, or raises and leaves nothing behind."""
         if isinstance(nodes, bool) or not isinstance(nodes, int) or nodes < 1:
@@ -49,6 +56,7 @@ class LocalCluster:
             redis_server=find_redis_server(),
             config=config.model_dump(exclude={"redis_url"}) if config else None,
             geometry=geometry,
+            networks=list(networks),
         )
         (scratch / "plan.json").write_bytes(msgspec.json.encode(plan))
         replies, reply_end = os.pipe()
@@ -131,6 +139,8 @@ def _server_variables(scratch: Path) -> dict[str, str]:
         "HOME": str(scratch),
         "TMPDIR": str(scratch),
         "PYTHONUSERBASE": site.getuserbase(),
+        # By default Ray's workers yield to every other process, and engines wait for shards.
+        "RAY_worker_niceness": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         # With statistics off, Ray still reports that they are off. This is no URL to send it to.
         "RAY_USAGE_STATS_REPORT_URL": "nowhere",

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from kvcluster.deploy.local_networks import Network
 from kvcluster.index.records import Geometry
 
 
@@ -16,6 +17,8 @@ class Plan:
     config: dict[str, Any] | None
     """None starts Ray and the index, and deploys nothing."""
     geometry: Geometry | None
+    networks: list[Network]
+    """One for each node, or none for loopback."""
 
 
 @dataclass(frozen=True, kw_only=True)

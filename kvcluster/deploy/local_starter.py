@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import msgspec
@@ -20,6 +21,7 @@ from ray.cluster_utils import Cluster
 from kvcluster.config.files import load_config
 from kvcluster.config.schema import Config
 from kvcluster.deploy import on_ray
+from kvcluster.deploy.local_networks import inside
 from kvcluster.deploy.local_plan import Outcome, Plan, Started
 from kvcluster.errors import DeploymentError, KVClusterError, UnavailableError, one_line
 from kvcluster.index.opening import MEMORY_SCHEME
@@ -59,18 +61,22 @@ def _start(plan: Plan, alive: list[object]) -> Started:
         labels = {LOCAL_NODE_LABEL: str(number), **(config.placement.node_labels if config else {})}
         if gpus:
             labels[LOCAL_GPUS_LABEL] = ".".join(map(str, gpus))
-        head_options = (
+        options: dict[str, object] = (
             {"include_dashboard": plan.dashboard, "dashboard_port": 0} if not number else {}
         )
-        cluster.add_node(
-            num_cpus=1,
-            num_gpus=len(set(gpus)),
-            labels=labels,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            dashboard_agent_listen_port=0,
-            **head_options,
-        )
-    ray.init(address=cluster.address, logging_level=logging.ERROR, log_to_driver=False)
+        if plan.networks:
+            options["node_ip_address"] = plan.networks[number].address
+        with inside(plan.networks[number].namespace) if plan.networks else nullcontext():
+            cluster.add_node(
+                num_cpus=1,
+                num_gpus=len(set(gpus)),
+                labels=labels,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                dashboard_agent_listen_port=0,
+                **options,
+            )
+    own_address = {"_node_ip_address": plan.networks[0].address} if plan.networks else {}
+    ray.init(cluster.address, logging_level=logging.ERROR, log_to_driver=False, **own_address)
     if not plan.redis_server:
         alive.append(on_ray.host_memory_index(redis_url.removeprefix(MEMORY_SCHEME)))
     control = on_ray.start(config, plan.geometry) if config else ""

@@ -1,0 +1,90 @@
+"""Runs in a Ray driver of its own, and from there sets traps inside real shard actors.
+
+A trap wraps one function, springs on one call, and removes itself.
+"""
+
+import itertools
+import os
+import pkgutil
+import sys
+import time
+from pathlib import Path
+
+DEPLOYMENT = "faults"
+
+
+def join(variables):
+    os.environ.update(variables)
+    import ray
+
+    ray.init(log_to_driver=False)
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+def find(name, deadline):
+    from kvcluster_actors.calls import find_actor
+    from kvcluster_actors.names import namespace_of
+
+    find_actor(name, namespace_of(DEPLOYMENT), deadline)
+
+
+def set_trap(name, target, action, argument, skip):
+    import ray
+
+    ray.get(_actor(name).__ray_call__.remote(_wrap, target, action, argument, skip), timeout=60)
+
+
+def stay_silent(name, start_s):
+    """What the supervisor does about a shard that runs but never answers."""
+    from kvcluster.config.schema import Timeouts
+    from kvcluster_actors.silences import Silences
+
+    silences = Silences(Timeouts(start_s=start_s))
+    for _ in range(2):
+        silences.note(name, _actor(name), "", {})
+        time.sleep(start_s)
+
+
+def _actor(name):
+    import ray
+
+    return ray.get_actor(name, namespace=f"kvcluster.{DEPLOYMENT}")
+
+
+def _wrap(_, target, action, argument, skip):
+    holder, _, name = target.rpartition(".")
+    holder = pkgutil.resolve_name(f"kvcluster.{holder}")
+    original, calls = getattr(holder, name), itertools.count()
+
+    def trapped(*arguments, **options):
+        if next(calls) == skip:
+            setattr(holder, name, original)
+            arguments = action(argument, *arguments) or arguments
+        return original(*arguments, **options)
+
+    setattr(holder, name, trapped)
+
+
+def send(signal, *_):
+    os.kill(os.getpid(), signal)
+
+
+def stall(flag, *_):
+    """Makes the file, and waits until the test removes it."""
+    Path(flag).touch()
+    while Path(flag).exists():
+        time.sleep(0.02)
+
+
+def flip_what_is_sent(_, wire, views):
+    damaged = bytearray(views[0])
+    damaged[0] ^= 1
+    return wire, [memoryview(damaged), *views[1:]]
+
+
+def flip_what_arrived(_, fabric, keys, pages):
+    with fabric._memory.readable(pages[:1]) as (view,):
+        damaged = bytearray(view)
+    damaged[0] ^= 1
+    with fabric._memory.writable(pages[:1]) as (view,):
+        view[:] = damaged
