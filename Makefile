@@ -1,7 +1,9 @@
 # ARGS goes to the command: make demo ARGS=--json, make test ARGS="tests/keys -x".
 BIN := .venv/bin
+BENCHMARKS := transfer lookup keys pool bookkeeping vllm gpu
+RESULTS := build/bench
 
-.PHONY: help setup demo test test-slow setup-vllm test-vllm lint format
+.PHONY: help setup demo test test-slow setup-vllm test-vllm setup-peers bench lint format
 
 help:
 	@echo "make setup   create .venv from pinned versions, and get Redis if there is none"
@@ -9,6 +11,7 @@ help:
 	@echo "make test    run the tests"
 	@echo "make test-slow   run those that kill processes, install packages or submit jobs"
 	@echo "make test-vllm   run the connector under real vLLM, in an environment of its own"
+	@echo "make bench   install LMCache and Mooncake, run the benchmarks, and draw their charts"
 	@echo "make lint    check style, types and import rules"
 	@echo "make format  apply the style"
 
@@ -31,6 +34,19 @@ setup-vllm: setup
 
 test-vllm: setup-vllm
 	PATH="$$PATH:$(CURDIR)/$(BIN)" scripts/offline.sh .venv-vllm/bin/python -m pytest --timeout=900 $(or $(ARGS),tests/vllm_engine)
+
+setup-peers: setup-vllm
+	@scripts/setup-peers.sh >&2
+
+# One at a time, and the rest run even if one fails. `keys` compares with vLLM's own hashing.
+bench: setup-peers
+	@mkdir -p "$(RESULTS)"; status=0; for name in $(BENCHMARKS); do \
+		python="$(BIN)/python"; \
+		[ $$name != keys ] || python="scripts/offline.sh .venv-vllm/bin/python"; \
+		echo "== $$name"; \
+		$$python -m benchmarks $$name --json >"$(RESULTS)/$$name.json" || \
+			{ rm "$(RESULTS)/$$name.json"; status=1; }; \
+	done; $(BIN)/python -m benchmarks charts "$(RESULTS)" && exit $$status
 
 lint: setup
 	$(BIN)/ruff check .

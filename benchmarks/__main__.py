@@ -7,7 +7,10 @@ import typer
 
 from kvcluster.cli.main import main
 
-NAMES = ("transfer", "lookup", "keys", "pool", "vllm", "gpu", "soak", "step-cache", "blend")
+NAMES = (
+    *("transfer", "lookup", "keys", "pool", "bookkeeping", "vllm", "gpu"),
+    *("soak", "step-cache", "blend", "charts"),
+)
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 

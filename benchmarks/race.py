@@ -24,6 +24,8 @@ class Contender:
     run: Callable[[], object]
     prepare: Callable[[], object]
     is_correct: Callable[[], bool]
+    own_seconds: Callable[[], float] | None = None
+    """For one that runs in another process and times itself there."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[flo
             contender.prepare()
             start = time.perf_counter()
             contender.run()
-            seconds[name].append(time.perf_counter() - start)
+            elapsed = time.perf_counter() - start
+            seconds[name].append(contender.own_seconds() if contender.own_seconds else elapsed)
             if not contender.is_correct():
                 raise BenchmarkError(f"{name} gave a wrong result")
     return {name: samples[1:] for name, samples in seconds.items()}

@@ -34,6 +34,8 @@ class Report:
     """Ours over the other, so that higher is better."""
     figures: dict[str, Figure] = field(default_factory=dict)
     hardware: dict[str, object] = field(default_factory=this_machine)
+    not_measured: dict[str, str] = field(default_factory=dict)
+    """The ratios that are left out, and why."""
 
     def show(self, as_json: bool) -> None:
         if as_json:
@@ -47,6 +49,8 @@ class Report:
         ratios = Table("ratio", "higher is better", box=None)
         for name, ratio in self.ratios.items():
             ratios.add_row(name, f"{ratio:.2f}")
+        for name, reason in self.not_measured.items():
+            ratios.add_row(name, f"not measured: {reason}")
         console = Console(highlight=False, markup=False)
         for facts in (self.hardware, self.settings):
             console.print(", ".join(f"{name}: {value}" for name, value in facts.items()))

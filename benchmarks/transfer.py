@@ -1,137 +1,81 @@
 """Whole `save` and `load` calls, from hashing to the last byte in an engine's paged tensors."""
 
 import contextlib
-import importlib.util
 import sys
-import time
-import uuid
+from collections.abc import Collection
 from typing import Annotated, Literal
 
 import torch
 import typer
 
 import kvcluster
+from benchmarks import peers, transfer_peers
 from benchmarks.bare_links import bare_nccl, raw_tcp
-from benchmarks.race import BenchmarkError, Contender, Figure, Rounds, race
+from benchmarks.paged_engine import NEEDS_GPU, Engine, Prompt, contiguous_copy, has_gpu
+from benchmarks.peers import LMCACHE, MOONCAKE
+from benchmarks.race import Figure, Rounds, race
 from benchmarks.report import Report
-from kvcluster import ModelSpec, PagedKV, Request, Worker
+from benchmarks.shapes import BLOCK_SIZE, LLAMA_8B, SMALL, Shape, model_of
 from kvcluster.cli.main import Json
 from kvcluster.config.sizes import format_size, parse_size
 from kvcluster.errors import ConfigError
 
-_BLOCK = 16
-_VOCABULARY = 128_256
-_LARGE_PAGE = 2 << 20
-# A ratio's suffix, and the layers, KV heads and head size of its model. The first is Llama-3.1-8B.
-_SHAPES = {"": (32, 8, 128), "_64k": (8, 2, 64)}
-_JOIN_S = 120
+_SHAPES = {"": LLAMA_8B, "_64kib": SMALL}
+"""By the suffix of their figures."""
+_PEER_RATIOS = {
+    "remote_vs_mooncake_2mib": ("remote", MOONCAKE, ""),
+    "remote_vs_mooncake_64kib": ("remote", MOONCAKE, "_64kib"),
+    "local_vs_lmcache": ("local", LMCACHE, ""),
+    "local_vs_lmcache_64kib": ("local", LMCACHE, "_64kib"),
+}
+_CHUNK_BYTES = peers.LMCACHE_CHUNK_TOKENS // BLOCK_SIZE * LLAMA_8B.page_bytes
 
 
-class Engine:
-    """A worker, and a paged cache in which a request's blocks are scattered."""
-
-    def __init__(self, worker: Worker, num_pages: int, seed: int) -> None:
-        self.worker = worker
-        layers = worker.empty_kv(_BLOCK)
-        block, num_blocks = layers[0][0], num_pages + num_pages // 4
-        self.cache = block.new_zeros(len(layers), 2, num_blocks, *block.shape)
-        generator = torch.Generator().manual_seed(seed)
-        self._ids = torch.randperm(num_blocks, generator=generator)[:num_pages].tolist()
-        self.kv = PagedKV([tuple(layer) for layer in self.cache], self._ids)
-
-    def clear(self) -> None:
-        self.cache.zero_()
-        _wait(self.cache)
-
-    def matches(self, other: "Engine") -> bool:
-        return all(
-            torch.equal(ours[:, self._ids], theirs[:, other._ids].to(ours.device))
-            for ours, theirs in zip(
-                self.cache.view(torch.int64), other.cache.view(torch.int64), strict=True
-            )
-        )
-
-
-class Prompt:
-    """The request that one engine saves and the others then load. Each round has a new one."""
-
-    def __init__(self, source: Engine, num_pages: int, num_bytes: int) -> None:
-        self._source = source
-        self._num_tokens = num_pages * _BLOCK
-        self._num_bytes = num_bytes
-        self._tokens = [n % _VOCABULARY for n in range(self._num_tokens + 1)]
-        self._moved = 0
-        self._pulled: dict[str, int] = {}
-        source.cache.view(torch.int64).random_()
-        self._renew()
-
-    def saving(self) -> Contender:
-        return Contender(self._save, self._renew, lambda: self._moved == self._num_tokens)
-
-    def loading(self, engine: Engine, transport: str | None) -> Contender:
-        def is_correct() -> bool:
-            expected = {transport: self._num_bytes} if transport else {}
-            if self._pulled != expected:
-                raise BenchmarkError(f"a load should have pulled {expected}, not {self._pulled}")
-            return self._moved == self._num_tokens and engine.matches(self._source)
-
-        return Contender(lambda: self._load(engine), engine.clear, is_correct)
-
-    def await_nccl(self, engine: Engine) -> None:
-        """Pulls take TCP until the link has joined."""
-        deadline = time.monotonic() + _JOIN_S
-        while "nccl" not in self._pulled:
-            if time.monotonic() > deadline:
-                raise BenchmarkError(f"the shards made no NCCL link in {_JOIN_S} s")
-            self._renew()
-            self._save()
-            self._load(engine)
-
-    def _renew(self) -> None:
-        self._request = Request(self._tokens, salt=uuid.uuid4().hex)
-        self._source.cache.view(torch.int64).add_(1)  # so that a stale page cannot pass
-        _wait(self._source.cache)
-
-    def _save(self) -> None:
-        self._moved = self._source.worker.save(self._request, self._source.kv)
-
-    def _load(self, engine: Engine) -> None:
-        with engine.worker.hold(self._request) as hit:
-            self._moved, self._pulled = hit.read(engine.kv), hit.pulled_bytes
-
-
-def run(size: str | None, device: str, rounds: int) -> Report:
-    has_gpu = torch.cuda.is_available() and importlib.util.find_spec("cupy") is not None
-    if device == "cuda" and not has_gpu:
-        raise ConfigError("--device cuda needs a GPU, a CUDA build of torch, and cupy")
-    on_gpu = has_gpu and device != "cpu"
-    num_bytes = parse_size(size or ("1GiB" if on_gpu else "256MiB")) // _LARGE_PAGE * _LARGE_PAGE
+def run(size: str | None, device: str, rounds: int, with_peers: bool) -> Report:
+    if device == "cuda" and not has_gpu():
+        raise ConfigError(f"--device cuda {NEEDS_GPU}")
+    on_gpu, page_bytes = has_gpu() and device != "cpu", LLAMA_8B.page_bytes
+    num_bytes = parse_size(size or ("1GiB" if on_gpu else "256MiB")) // page_bytes * page_bytes
     if not num_bytes:
-        raise ConfigError(f"--size must be at least one page, {format_size(_LARGE_PAGE)}")
-    copy, link = ("copy", "nccl") if on_gpu else ("memcpy", "tcp")
+        raise ConfigError(f"--size must be at least one page, {format_size(page_bytes)}")
+    copy, link, remote = ("copy", "nccl", "pull") if on_gpu else ("memcpy", "tcp", "remote")
     report = Report({"request_bytes": num_bytes, "rounds": rounds, "transport": link})
     if on_gpu:
         report.hardware["gpu"] = torch.cuda.get_device_name()
+    absent = _why_absent(num_bytes, with_peers and not on_gpu)
+    present = [peer for peer, reason in absent.items() if not reason]
+    figures = report.figures
     for suffix, shape in _SHAPES.items():
-        for name, seconds in _measure(shape, num_bytes, on_gpu, rounds).items():
-            rates = [num_bytes / each / 1e9 for each in seconds]
-            report.figures[name + suffix] = Figure.of(rates, "GB/s")
-        remote = "pull" if on_gpu else "remote"
+        for name, seconds in _measure(shape, num_bytes, on_gpu, present, rounds).items():
+            figures[name + suffix] = Figure.of([num_bytes / each / 1e9 for each in seconds], "GB/s")
         for ours, other in (("save", copy), ("local", copy), ("same_node", copy), (remote, link)):
             report.ratios[f"{ours}_vs_{other}{suffix}"] = (
-                report.figures[ours + suffix].median / report.figures[other + suffix].median
+                figures[ours + suffix].median / figures[other + suffix].median
             )
+    for name, (ours, peer, suffix) in _PEER_RATIOS.items():
+        if reason := absent[peer]:
+            report.not_measured[name] = reason
+        else:
+            modes = transfer_peers.MODES[peer]
+            best = max(figures[f"{peer.name}_{mode}{suffix}"].median for mode in modes)
+            report.ratios[name] = figures[ours + suffix].median / best
     return report
 
 
+def _why_absent(num_bytes: int, are_wanted: bool) -> dict[peers.Environment, str | None]:
+    absent = {peer: peer.why_unusable() for peer in (LMCACHE, MOONCAKE)}
+    if num_bytes % _CHUNK_BYTES:
+        absent[LMCACHE] = f"--size must be a multiple of its chunk, {format_size(_CHUNK_BYTES)}"
+    return absent if are_wanted else dict.fromkeys(absent, "it takes --peers and --device cpu")
+
+
 def _measure(
-    shape: tuple[int, int, int], num_bytes: int, on_gpu: bool, rounds: int
+    shape: Shape, num_bytes: int, on_gpu: bool, present: Collection[peers.Environment], rounds: int
 ) -> dict[str, list[float]]:
-    layers, heads, head_dim = shape
-    page_bytes = _BLOCK * layers * 2 * heads * head_dim * torch.bfloat16.itemsize
+    page_bytes = shape.page_bytes
     num_pages = num_bytes // page_bytes
     config = {
-        "block_size": _BLOCK,
+        "block_size": BLOCK_SIZE,
         # Room for two requests, so that most rounds pay for eviction as a warm cache does.
         "pool": {"size": 2 * num_bytes + 2 * page_bytes, "device": "cuda" if on_gpu else "cpu"},
         "placement": {"shards_per_node": 2},
@@ -139,14 +83,15 @@ def _measure(
     }
     print(f"measuring {format_size(page_bytes)} pages on two Ray nodes", file=sys.stderr)
     with contextlib.ExitStack() as stack:
-        cluster = stack.enter_context(kvcluster.local(_model(*shape), nodes=2, config=config))
+        logs = stack.enter_context(peers.log_folder())
+        cluster = stack.enter_context(kvcluster.local(model_of(shape), nodes=2, config=config))
         source, local, near, far = (
             Engine(cluster.attach(f"engine-{number}", node=node, shard=shard), num_pages, number)
             for number, (node, shard) in enumerate([(0, 0), (0, 0), (0, 1), (1, 0)])
         )
         prompt = Prompt(source, num_pages, num_bytes)
         contenders = {
-            "copy" if on_gpu else "memcpy": _contiguous_copy(source, local, num_bytes),
+            "copy" if on_gpu else "memcpy": contiguous_copy(source, local, num_bytes),
             "save": prompt.saving(),
             "local": prompt.loading(local, None),
         }
@@ -160,38 +105,11 @@ def _measure(
             contenders["tcp"] = stack.enter_context(raw_tcp(num_bytes))
             contenders["remote"] = prompt.loading(far, "tcp")
         contenders["same_node"] = prompt.loading(near, "mapped")
+        if MOONCAKE in present:
+            contenders |= transfer_peers.mooncake(stack, shape, num_pages, logs)
+        if LMCACHE in present:
+            contenders |= transfer_peers.lmcache(stack, shape, num_pages, logs)
         return race(contenders, rounds)
-
-
-def _model(layers: int, heads: int, head_dim: int) -> ModelSpec:
-    config = {
-        "model_type": "llama",
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "hidden_size": heads * head_dim,
-        "vocab_size": _VOCABULARY,
-        "dtype": "bfloat16",
-    }
-    return ModelSpec.from_hf(config, weights="benchmark")
-
-
-def _contiguous_copy(source: Engine, destination: Engine, num_bytes: int) -> Contender:
-    origin, target = (
-        each.cache.view(torch.int64).flatten()[: num_bytes // 8] for each in (source, destination)
-    )
-
-    def run() -> None:
-        if target.is_cuda:
-            _wait(target.copy_(origin))
-        else:
-            target.numpy()[:] = origin.numpy()  # one call of the C library's
-
-    return Contender(run, destination.clear, lambda: torch.equal(target, origin))
-
-
-def _wait(tensor: torch.Tensor) -> None:
-    if tensor.is_cuda:
-        torch.cuda.synchronize(tensor.device)
 
 
 def command(
@@ -199,8 +117,13 @@ def command(
         str | None, typer.Option(help="Bytes in a request. Default: 256MiB, or 1GiB on a GPU.")
     ] = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
+    with_peers: Annotated[
+        bool, typer.Option("--peers/--no-peers", help="Run those that are installed.")
+    ] = True,
     rounds: Rounds = 7,
     as_json: Json = False,
 ) -> None:
-    """Saves and loads on two local Ray nodes, beside plain copies, raw TCP and bare NCCL."""
-    run(size, device, rounds).show(as_json)
+    """Saves and loads on two local Ray nodes, beside Mooncake, LMCache and the bare hardware."""
+    if with_peers:
+        peers.go_offline(LMCACHE, MOONCAKE)
+    run(size, device, rounds, with_peers).show(as_json)

@@ -77,13 +77,17 @@ class Server(Child):
         serve = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", *arguments]
         super().__init__([*serve, "--host=127.0.0.1", f"--port={port}"], port, log, env)
 
-    def post(self, path: str, body: Mapping[str, Any]) -> Any:
+    def open(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        """A POST if there is a body."""
         request = urllib.request.Request(
-            f"http://127.0.0.1:{self.port}/v1/{path}",
-            json.dumps(body).encode(),
+            f"http://127.0.0.1:{self.port}/{path}",
+            None if body is None else json.dumps(body).encode(),
             {"Content-Type": "application/json"},
         )
-        with urllib.request.urlopen(request, timeout=_START_S) as reply:
+        return urllib.request.urlopen(request, timeout=_START_S)
+
+    def post(self, path: str, body: Mapping[str, Any]) -> Any:
+        with self.open(f"v1/{path}", body) as reply:
             return json.load(reply)
 
     def _is_ready(self) -> bool:

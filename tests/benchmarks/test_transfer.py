@@ -1,17 +1,10 @@
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks.race import BenchmarkError, Contender, Figure, race
 from benchmarks.report import Report
-
-
-def benchmark(*arguments):
-    command = [sys.executable, "-m", "benchmarks", *arguments]
-    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+from tests.benchmarks.commands import benchmark
 
 
 @pytest.mark.parametrize(
@@ -28,13 +21,15 @@ def benchmark(*arguments):
 )
 @pytest.mark.slow
 def test_transfer_reports_every_ratio_with_its_figures(device, names):
-    done = benchmark("transfer", "--size", "4MiB", "--rounds", "2", "--device", device, "--json")
+    small = ("--size=4MiB", "--rounds=2", "--no-peers")
+    done = benchmark("transfer", *small, "--device", device, "--json")
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    assert set(report["ratios"]) == {name + end for name in names.split() for end in ("", "_64k")}
+    assert set(report["ratios"]) == {name + end for name in names.split() for end in ("", "_64kib")}
     ours, other = (report["figures"][name]["median"] for name in names.split()[0].split("_vs_"))
     assert report["ratios"][names.split()[0]] == pytest.approx(ours / other)
     assert report["hardware"]["cores"] >= 1
+    assert {"remote_vs_mooncake_2mib", "local_vs_lmcache"} <= set(report["not_measured"])
 
 
 def test_a_bad_argument_is_one_line():
@@ -49,6 +44,11 @@ def test_contenders_take_turns_and_the_warm_up_is_not_counted():
     contenders = {n: Contender(lambda n=n: runs.append(n), list, lambda: True) for n in "ab"}
     assert [len(samples) for samples in race(contenders, 2).values()] == [2, 2]
     assert runs == list("ababab")
+
+
+def test_a_contender_in_another_process_gives_its_own_time():
+    contender = Contender(list, list, lambda: True, own_seconds=lambda: 7.0)
+    assert race({"far": contender}, 2) == {"far": [7.0, 7.0]}
 
 
 def test_a_wrong_result_stops_the_race():

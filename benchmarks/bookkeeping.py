@@ -1,0 +1,97 @@
+"""The Python memory that a real shard keeps for each page, once its pool has turned over."""
+
+import contextlib
+import gc
+import time
+import tracemalloc
+import uuid
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+import kvcluster
+from benchmarks import peers
+from benchmarks.filled_index import private_redis
+from benchmarks.race import BenchmarkError, Figure
+from benchmarks.report import Report
+from benchmarks.shapes import BLOCK_SIZE, Shape, model_of
+from kvcluster import Request, Worker
+from kvcluster.cli.main import Json
+from kvcluster.config.files import load_config
+from kvcluster.deploy.resolving import resolve_geometry
+from kvcluster.index.records import Placement
+from kvcluster.shard.shard import Shard
+
+_SHAPE = Shape(layers=1, kv_heads=1, head_dim=8)
+_PROMPT_BLOCKS = {"long_prompts": 512, "short_prompts": 32}
+_TURNOVERS = 3
+_LIMIT_BYTES = 500
+
+
+def run(num_pages: int) -> Report:
+    report = Report({"pages": num_pages, "turnovers": _TURNOVERS, **_PROMPT_BLOCKS})
+    with peers.log_folder() as logs, private_redis(logs) as url:
+        for name, num_blocks in _PROMPT_BLOCKS.items():
+            samples = _bytes_per_page(url, num_pages, num_blocks)
+            report.figures[name] = Figure.of(samples, "bytes a page")
+    most = max(figure.high for figure in report.figures.values())
+    report.ratios["limit_vs_bookkeeping"] = _LIMIT_BYTES / most
+    return report
+
+
+def _bytes_per_page(url: str, num_pages: int, num_blocks: int) -> list[float]:
+    """After each turnover. The shard is in this process, and has the default policy."""
+    model = model_of(_SHAPE)
+    config = load_config(
+        {
+            "name": uuid.uuid4().hex,
+            "redis_url": url,
+            "pool": {"size": (num_pages + 1) * _SHAPE.page_bytes, "device": "cpu"},
+            "timeouts": {"index_s": 10, "call_s": 20},  # tracing makes everything slow
+        }
+    )
+    geometry: Any = resolve_geometry(config, model)
+    placement = Placement(node=0, node_id="0" * 8, slot=0, gpu=None)
+    with contextlib.ExitStack() as stack:
+        shard = Shard(config, placement, "127.0.0.1", "", _no_peer, lambda _: geometry)
+        stack.callback(shard.close)
+        tracemalloc.start()
+        stack.callback(tracemalloc.stop)
+        shard.adopt(geometry)
+        while shard.publisher.failure:
+            time.sleep(0.05)
+        fixed = -_traced_bytes()
+        cluster = stack.enter_context(kvcluster.connect(config.name, redis_url=url))
+        worker = cluster.attach("engine", node=0, model=model)
+        _save_new_prompts(worker, 1, num_blocks)
+        fixed += _traced_bytes()  # of the engine's side, and of connections
+        samples = []
+        for _ in range(_TURNOVERS):
+            _save_new_prompts(worker, -(-num_pages // num_blocks), num_blocks)
+            samples.append((_traced_bytes() - fixed) / len(shard.contents.stores[0]))
+        return samples
+
+
+def _save_new_prompts(worker: Worker, count: int, num_blocks: int) -> None:
+    tokens = [0] * (num_blocks * BLOCK_SIZE)
+    kv = worker.empty_kv(len(tokens))
+    for _ in range(count):
+        if worker.save(Request(tokens, salt=uuid.uuid4().hex), kv) != len(tokens):
+            raise BenchmarkError(f"a save failed: {worker.stats()}")
+
+
+def _traced_bytes() -> int:
+    gc.collect()
+    return tracemalloc.get_traced_memory()[0]
+
+
+def _no_peer(*_: object) -> NoReturn:
+    raise BenchmarkError("there is only one shard")
+
+
+def command(
+    pages: Annotated[int, typer.Option(min=2048, help="In the pool.")] = 32_768,
+    as_json: Json = False,
+) -> None:
+    """A shard's bookkeeping for each page, against the limit of 500 bytes."""
+    run(pages).show(as_json)

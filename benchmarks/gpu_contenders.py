@@ -1,0 +1,97 @@
+"""What the `gpu` benchmark times besides plain saves and loads."""
+
+from importlib import import_module
+
+import torch
+
+from benchmarks.paged_engine import Engine, Prompt, wait
+from benchmarks.race import BenchmarkError, Contender
+from benchmarks.shapes import BLOCK_SIZE, VOCAB_SIZE, Shape
+from kvcluster import Cluster, PagedKV, Request
+from kvcluster.transfer.device_memory import DeviceMemory
+from kvcluster.transfer.engine_copy import copy_pages, current_gpu
+from kvcluster.transfer.host_memory import HostMemory
+
+
+def page_kernel(source: Engine, target: Engine, shape: Shape) -> Contender:
+    """One launch, from every other page of a pool into the target's scattered blocks."""
+    num_bytes, gpu = 2 * len(source.ids) * shape.page_bytes, current_gpu()
+    memory = (
+        DeviceMemory.allocate(num_bytes, gpu, link_bytes=0)
+        if gpu and source.cache.is_cuda
+        else HostMemory.allocate(num_bytes)
+    )
+    offsets = range(0, num_bytes, 2 * shape.page_bytes)
+    sources, targets = (list(each.cache.flatten(0, 1)) for each in (source, target))
+
+    def prepare() -> None:
+        copy_pages(memory, sources, offsets, source.ids, to_pool=True)
+        target.clear()
+
+    return Contender(
+        lambda: copy_pages(memory, targets, offsets, target.ids, to_pool=False),
+        prepare,
+        lambda: target.matches(source),
+    )
+
+
+def pinned_copy(target: Engine, num_bytes: int) -> Contender:
+    destination = target.cache.view(torch.int64).flatten()[: num_bytes // 8]
+    host = torch.empty(len(destination), dtype=torch.int64, pin_memory=destination.is_cuda)
+    host.random_()
+    return Contender(
+        lambda: wait(destination.copy_(host, non_blocking=True)),
+        target.clear,
+        lambda: torch.equal(destination.cpu(), host),
+    )
+
+
+def host_tier_load(cluster: Cluster, prompt: Prompt, target: Engine) -> Contender:
+    """The pool must have room for only one request. It is empty when the load starts."""
+    loading = prompt.loading(target, "host")
+
+    def prepare() -> None:
+        cluster.invalidate(salt=prompt.salt)
+        prompt.save_anew()
+        filler = Request(prompt.tokens, salt="filler")
+        target.worker.save(filler, target.kv)
+        cluster.invalidate(salt="filler")
+        loading.prepare()
+
+    return Contender(loading.run, prepare, loading.is_correct)
+
+
+def fragment(cluster: Cluster, engine: Engine, num_pages: int) -> None:
+    """Leaves every other page of a pool of twice `num_pages` free, so that a save is scattered."""
+    first_block = PagedKV(engine.kv.layers, engine.ids[:1])
+    for number in range(2 * num_pages):
+        request = Request([number] * BLOCK_SIZE, salt="hole" if number % 2 else "wall")
+        if not engine.worker.save(request, first_block):
+            raise BenchmarkError("a page did not fit in the pool")
+    cluster.invalidate(salt="hole")
+
+
+def prefill(shape: Shape, num_tokens: int, device: torch.device) -> Contender:
+    """transformers' Llama with random weights, and Llama-3.1-8B's proportions."""
+    transformers, heads = import_module("transformers"), 4 * shape.kv_heads
+    config = transformers.LlamaConfig(
+        num_hidden_layers=shape.layers,
+        num_attention_heads=heads,
+        num_key_value_heads=shape.kv_heads,
+        hidden_size=heads * shape.head_dim,
+        intermediate_size=heads * shape.head_dim * 7 // 2,
+        vocab_size=VOCAB_SIZE,
+        max_position_embeddings=num_tokens,
+    )
+    with device:
+        model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
+        tokens = torch.randint(VOCAB_SIZE, (1, num_tokens))
+    lengths: list[int] = []
+
+    def run() -> None:
+        with torch.inference_mode():
+            output = model(tokens, use_cache=True)
+        wait(output.last_hidden_state)
+        lengths.append(output.past_key_values.get_seq_length())
+
+    return Contender(run, lengths.clear, lambda: lengths == [num_tokens])

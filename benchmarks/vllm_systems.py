@@ -1,0 +1,131 @@
+"""One vLLM server for each connector, with whatever that connector needs beside it."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+import kvcluster
+from benchmarks import peers
+from benchmarks.peers import LMCACHE, MOONCAKE, VLLM, Environment
+from benchmarks.vllm_server import Server
+from kvcluster.config.schema import REDIS_URL_VARIABLE
+
+BLOCK_SIZE = 32  # the smallest that vLLM's CPU kernels take
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    max_tokens: int
+    engine_bytes: int
+    store_bytes: int
+    logs: Path
+
+
+@dataclass(frozen=True)
+class System:
+    server: Server
+    others: Callable[[], list[psutil.Process]] = list
+
+    def processes(self) -> list[psutil.Process]:
+        return [*self.server.processes(), *self.others()]
+
+
+@contextlib.contextmanager
+def with_none(setup: Setup) -> Iterator[System]:
+    """The store's memory goes to vLLM's own cache."""
+    with _server("none", VLLM, setup, setup.engine_bytes + setup.store_bytes) as server:
+        yield System(server)
+
+
+@contextlib.contextmanager
+def with_kvcluster(setup: Setup) -> Iterator[System]:
+    before = set(psutil.Process().children())
+    config = {"pool": {"size": setup.store_bytes, "device": "cpu"}}
+    connector = {
+        "kv_connector": "KVClusterConnector",
+        "kv_connector_module_path": "kvcluster.engines.vllm",
+    }
+    with kvcluster.local(config=config) as cluster:
+        roots = set(psutil.Process().children()) - before
+        address = {REDIS_URL_VARIABLE: cluster.redis_url}
+        with _server("kvcluster", VLLM, setup, setup.engine_bytes, connector, address) as server:
+            yield System(
+                server, lambda: [each for root in roots for each in (root, *root.children(True))]
+            )
+
+
+@contextlib.contextmanager
+def with_lmcache(setup: Setup) -> Iterator[System]:
+    mode = "engine_driven"
+    with peers.lmcache_server(setup.store_bytes, mode, setup.logs) as store:
+        connector = {
+            "kv_connector": "LMCacheMPConnector",
+            "kv_connector_extra_config": {
+                "lmcache.mp.host": "tcp://127.0.0.1",
+                "lmcache.mp.port": store.wait().port,
+                "lmcache.mp.mp_transfer_mode": mode,
+            },
+        }
+        with _server("lmcache", LMCACHE, setup, setup.engine_bytes, connector) as server:
+            yield System(server, store.processes)
+
+
+@contextlib.contextmanager
+def with_mooncake(setup: Setup) -> Iterator[System]:
+    """The segment is in the engine's own process, so that a load is a memcpy."""
+    with peers.mooncake_master(setup.logs) as master:
+        config = setup.logs / "mooncake.json"
+        settings = {
+            "metadata_server": "P2PHANDSHAKE",
+            "master_server_address": f"127.0.0.1:{master.wait().port}",
+            "protocol": "tcp",
+            "global_segment_size": setup.store_bytes,
+            "local_buffer_size": 16 << 20,
+        }
+        config.write_text(json.dumps(settings))
+        connector = {"kv_connector": "MooncakeStoreConnector"}
+        variables = {"MOONCAKE_CONFIG_PATH": str(config), "MC_STORE_MEMCPY": "1"}
+        with _server(
+            "mooncake", MOONCAKE, setup, setup.engine_bytes, connector, variables
+        ) as server:
+            yield System(server, master.processes)
+
+
+SYSTEMS = {
+    "none": (VLLM, with_none),
+    "kvcluster": (VLLM, with_kvcluster),
+    "lmcache": (LMCACHE, with_lmcache),
+    "mooncake": (MOONCAKE, with_mooncake),
+}
+
+
+def _server(
+    name: str,
+    environment: Environment,
+    setup: Setup,
+    cache_bytes: int,
+    connector: Mapping[str, object] | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> Server:
+    arguments = [
+        *(setup.model, "--dtype=float32", "--enforce-eager", f"--block-size={BLOCK_SIZE}"),
+        *(f"--max-model-len={setup.max_tokens}", "--max-num-seqs=4"),
+        *(f"--kv-cache-memory-bytes={cache_bytes}", "--enable-prefix-caching"),
+        "--enable-prompt-tokens-details",
+    ]
+    if connector:
+        both = {"kv_role": "kv_both", "kv_load_failure_policy": "recompute", **connector}
+        arguments += ["--kv-transfer-config", json.dumps(both)]
+    env = environment.variables(
+        VLLM_CPU_OMP_THREADS_BIND="nobind",
+        OMP_NUM_THREADS="1",  # like an engine on a GPU, it leaves a core for the connector
+        VLLM_SERVER_DEV_MODE="1",  # for /reset_prefix_cache
+        PYTHONHASHSEED="0",
+        **variables or {},
+    )
+    return Server(arguments, setup.logs / f"vllm-{name}.log", environment.python, env)
