@@ -8,6 +8,7 @@ from kvcluster.routing.speeds import SpeedEstimator, Speeds
 
 MIN_TIMED_BYTES = 1 << 20
 """A smaller pull shows mostly fixed costs, so it is neither timed nor ever declined."""
+_OFFER_S = 0.002  # the Ray call that comes before each transfer, and is not timed with it
 
 
 class Gauges:
@@ -43,6 +44,8 @@ def pull_seconds(
     """For a shard with these link speeds to fetch each piece's bytes from its fastest owner."""
     default = Speeds().link_bytes_per_s
     return sum(
-        num_bytes / max((speeds.get(link_name(each), default) for each in owners), default=default)
+        _OFFER_S
+        + num_bytes
+        / max((speeds.get(link_name(each), default) for each in owners), default=default)
         for num_bytes, owners in pieces
     )

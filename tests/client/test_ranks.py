@@ -17,7 +17,9 @@ from tests.redis_process import RedisProcess
 
 def four_shards(model):
     config = {"pool": {"size": "256KiB", "device": "cpu"}, "placement": {"shards_per_node": 2}}
-    return kvcluster.local(model, nodes=2, config=config | {"tensor_parallel": 2})
+    return kvcluster.local(
+        model, nodes=2, config=config | {"tensor_parallel": 2, "cache": {"spill": False}}
+    )
 
 
 def engine(cluster, name, node):

@@ -15,7 +15,7 @@ from kvcluster.client.layer_load import LayerLoad
 from kvcluster.client.worker import Worker
 from kvcluster.engines.transformers.caches import CACHE_ARGUMENT, Contents
 from kvcluster.engines.transformers.calls import Call
-from kvcluster.engines.transformers.prefill import prefill
+from kvcluster.engines.transformers.prefill import PrefillTimer, prefill
 from kvcluster.engines.transformers.saves import Saves, has_boundaries
 from kvcluster.errors import RequestHashError, one_line
 from kvcluster.metrics.counters import Counters
@@ -94,10 +94,11 @@ class Generation:
             try:
                 self._report(None, 0)
                 position = self._load(contents, stack) if may_load else 0
+                timer = self._timer(position)
                 for stop in self._stops(position):
                     self._advance(contents, saves, position, stop)
                     position = stop
-                arguments = self._arguments(contents, saves, position)
+                arguments = self._arguments(contents, saves, position, timer)
             except _LoadFailedError:
                 raise
             except Exception as error:
@@ -186,15 +187,22 @@ class Generation:
         except RequestHashError as error:
             self._count_failure("failed_saves", error)
 
-    def _arguments(self, contents: Contents, saves: Saves, position: int) -> dict[str, Any]:
+    def _timer(self, position: int) -> PrefillTimer:
+        num_tokens = len(self._call.request.tokens) - position
+        return PrefillTimer(num_tokens, self._worker.report_prefill)
+
+    def _arguments(
+        self, contents: Contents, saves: Saves, position: int, timer: PrefillTimer
+    ) -> dict[str, Any]:
         """For `generate` to go on from a cache of one row, which here gains the others."""
         if position and self._call.num_rows > 1:
             rows = torch.zeros(self._call.num_rows, dtype=torch.long, device=self._model.device)
             contents.cache.reorder_cache(rows)
         arguments = self._call.resuming(self._model, position) | {CACHE_ARGUMENT: contents.cache}
+        processors = [*(arguments.get("logits_processor") or ()), timer]
         if has_boundaries(self._worker.model):
-            given = arguments.get("logits_processor", ())
-            arguments["logits_processor"] = LogitsProcessorList([*given, saves.after_step])
+            processors.append(saves.after_step)
+        arguments["logits_processor"] = LogitsProcessorList(processors)
         if self._streamer:
             arguments["streamer"] = self._streamer
         return arguments
