@@ -84,6 +84,10 @@ class Routing:
             for request, found in zip(requests, findings, strict=True)
         ]
 
+    def note_load(self, worker: str, queued_tokens: int) -> None:
+        """A load that includes what was routed there. It may be gone again by the next `route`."""
+        self._router.route(0, [Candidate(name=worker, queued_tokens=queued_tokens)], record=False)
+
     def _rank(
         self,
         request: Request,

@@ -119,6 +119,15 @@ def test_a_burst_with_one_new_prefix_stays_together_and_unrelated_prompts_spread
     assert sorted(shares.values()) == [3, 4, 4]
 
 
+def test_a_load_that_came_and_went_between_calls_is_forgotten(start):
+    shards, _ = three(start)
+    ask = {"candidates": ["a"], "loads": {"a": 0}}
+    shards.route(fresh_request(300_000), **ask)
+    assert shards.route(fresh_request(20), **ask)[0].queued_tokens > 0
+    shards._routing.note_load("a", 300_020)
+    assert shards.route(fresh_request(20), **ask)[0].queued_tokens == 0
+
+
 @pytest.mark.parametrize("request_", [Request([5000] * 40), Request(None), "text"])
 def test_an_uncacheable_request_routes_by_load(start, request_):
     shards, _ = three(start)
