@@ -1,7 +1,7 @@
 """Copies between a mapped pool and an engine's tensors, in the engine's own process."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -55,9 +55,17 @@ def side_stream(gpu: int | None) -> AbstractContextManager[object]:
     """For another thread to enter. Its copies follow the work queued here so far, and no later."""
     if gpu is None:
         return nullcontext()
-    stream = torch.cuda.Stream(gpu)
+    # Torch hands out a few streams of each priority in turn, and an engine's are of the default.
+    stream = torch.cuda.Stream(gpu, priority=-1)
     stream.wait_stream(torch.cuda.current_stream(gpu))
-    return torch.cuda.stream(stream)
+    return _on_stream(stream)
+
+
+@contextmanager
+def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    torch.cuda.set_device(stream.device)  # or a new thread would open a context on GPU 0
+    with torch.cuda.stream(stream):
+        yield
 
 
 def strided_bytes(plane: torch.Tensor) -> kernels.StridedBytes:

@@ -37,6 +37,25 @@ def abort_while_loading(llm, prompt):
     llm.llm_engine.step()
 
 
+def abort_after_one_step(llm, prompt):
+    look_up_only(llm, prompt)
+    llm.llm_engine.step()
+    llm.llm_engine.abort_request(list(core(llm).scheduler.requests), internal=True)
+    finish(llm)
+
+
+def fail_on_second_rank(llm):
+    llm.collective_rpc("fail_on_second_rank")
+
+
+class RankFaults:
+    """vLLM mixes it into each rank's worker."""
+
+    def fail_on_second_rank(self):
+        if self.rank == 1:
+            fail_one_copy(None, "full")
+
+
 def resume(llm):
     _go_on.set()
     return finish(llm)

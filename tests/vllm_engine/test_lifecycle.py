@@ -33,12 +33,22 @@ def test_the_cache_outlives_an_engine_but_not_its_weights(two_nodes, start, tmp_
             assert answer.cached == 4 * BLOCK
             assert_same(answer, expected)
 
+        assert "failed_loads" not in old.call(counters)
+
         # Layer 0 lands and is computed on, and then layer 1 fails.
-        old.call(forget)
-        old.call(interference.fail_one_copy, "full", after=1)
-        assert_same(old.ask(longer := prompt + fresh_prompt(BLOCK)), old.ask(longer, salt="cold"))
-        old.call(forget)
-        assert_same(old.ask(longer), old.ask(longer, salt="cold"))
+        for failures, is_aborted in enumerate((False, True), 1):
+            old.ask(prompt := fresh_prompt(4 * BLOCK + 1))
+            longer = prompt + fresh_prompt(BLOCK)
+            cold = old.ask(longer, salt="cold")
+            old.call(forget)
+            old.call(interference.fail_one_copy, "full", after=1)
+            if is_aborted:
+                old.call(interference.abort_after_one_step, longer)
+            assert_same(old.ask(longer), cold)
+            old.call(forget)
+            answer = old.ask(longer)
+            assert (answer.cached, old.call(counters)["failed_loads"]) == (5 * BLOCK, failures)
+            assert_same(answer, cold)
 
 
 def test_engines_serve_before_the_cluster_is_up_and_keep_to_their_roles(two_nodes, start, llama):

@@ -9,15 +9,20 @@ from tests.vllm_engine.models import assert_same, fresh_prompt, write_model
 
 def test_two_ranks_on_the_other_node_reuse_a_prefix(two_nodes, start, llama):
     with two_nodes(placement={"shards_per_node": 2}) as cluster:
-        prompt, settings = fresh_prompt(5 * BLOCK + 3), {"tensor_parallel_size": 2}
+        prompt, second = fresh_prompt(5 * BLOCK + 3), fresh_prompt(2 * BLOCK + 1)
+        faults = "tests.vllm_engine.interference.RankFaults"
+        settings = {"tensor_parallel_size": 2, "worker_extension_cls": faults}
         # One at a time, since ranks wait for each other by spinning.
         with start(llama, "a", 0, settings) as a:
             a.await_attachment(cluster)
-            cold, own = a.ask(prompt), a.ask(prompt)
+            cold, own, second_cold = a.ask(prompt), a.ask(prompt), a.ask(second)
         with start(llama, "b", 1, settings) as b:
             b.await_attachment(cluster)
             assert sorted(cluster.status()["workers"][-1]["shards"]) == ["node1-cpu0", "node1-cpu1"]
             other = b.ask(prompt)
+            b.call(interference.fail_on_second_rank)
+            assert b.ask(second) == second_cold
+            assert b.call(counters)["failed_loads"] == 1
         assert (cold.cached, other.cached) == (0, 5 * BLOCK)
         assert_same(other, cold)
         assert other == own

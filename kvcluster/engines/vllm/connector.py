@@ -93,9 +93,7 @@ class KVClusterConnector(_Base, _SupportsHMA):  # type: ignore[misc]
 
     def update_connector_output(self, connector_output: Any) -> None:
         if self._scheduler:
-            self._scheduler.hear(
-                connector_output.kv_connector_worker_meta, connector_output.failed_recving or ()
-            )
+            self._scheduler.hear(connector_output)
 
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
@@ -133,7 +131,7 @@ class KVClusterConnector(_Base, _SupportsHMA):  # type: ignore[misc]
             )
 
     def get_handshake_metadata(self) -> Greeting | None:
-        return self._worker.greeting if self._worker else None
+        return self._worker.greet() if self._worker else None
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker:

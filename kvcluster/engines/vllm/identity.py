@@ -27,8 +27,13 @@ def fresh_version() -> str:
     return f"random:{secrets.token_hex(16)}"
 
 
-def identify_weights(vllm_config: Any) -> str | None:
+def identify_weights(vllm_config: Any, given: str | None) -> str | None:
     """The commit or the content that the engine has loaded, or None if that cannot be known."""
+    if vllm_config.weight_transfer_config:  # an update need not tell the connector
+        logger.warning("kvcluster: an engine with weight_transfer_config shares no KV with others")
+        return None
+    if given:
+        return given
     try:
         return _identify(vllm_config.model_config, str(vllm_config.load_config.load_format))
     except (ModelError, OSError) as error:

@@ -52,6 +52,8 @@ class Link(Generic[Handle]):
     def start(self) -> None:
         """Tries once now. A deployment that is away is no error, but one that refuses us is."""
         self.renew((DeploymentError, UnavailableError))
+
+    def keep_up(self) -> None:
         threading.Thread(target=self._run, name="kvcluster-link", daemon=True).start()
 
     def renew(self, tolerated: tuple[type[Exception], ...] = (Exception,)) -> None:

@@ -28,6 +28,7 @@ class Matcher:
             options, lambda cluster: cluster, self._has_worker, is_quiet=True
         )
         self._link.start()
+        self._link.keep_up()
 
     def ask(self, request: Any, weights: str) -> Future[int]:
         """The tokens that the owners confirm. It never raises."""

@@ -1,5 +1,6 @@
 """The connector's settings, and the engine settings that it refuses."""
 
+import os
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
@@ -38,13 +39,35 @@ def read_options(vllm_config: Any) -> Options:
         raise ConfigError(f"kv_connector_extra_config: {'; '.join(problems)}") from None
     if options.trace and not options.observe_only:
         raise ConfigError("kv_connector_extra_config: trace needs observe_only")
-    if options.layer_wise and transfer.kv_load_failure_policy != "recompute":
-        raise ConfigError('layer_wise needs kv_load_failure_policy "recompute"')
+    if options.layer_wise:
+        _require_restartable(vllm_config)
+    if transfer.is_kv_producer and not options.observe_only:
+        _require_idle_steps(vllm_config)
     _require_servable(vllm_config)
     name, parallel = options.name or f"vllm-{transfer.engine_id}", vllm_config.parallel_config
-    if options.name and parallel.data_parallel_size > 1:
+    # Not by data_parallel_size, which each replica of a dense model sees as 1.
+    if options.name and transfer.engine_id.endswith(f"_dp{parallel.data_parallel_index}"):
         name = f"{name}-dp{parallel.data_parallel_index}"
     return options.model_copy(update={"name": name})
+
+
+def _require_restartable(vllm_config: Any) -> None:
+    """A layer can fail after others were computed on, and nothing may outlive that step."""
+    if vllm_config.kv_transfer_config.kv_load_failure_policy != "recompute":
+        raise ConfigError('layer_wise needs kv_load_failure_policy "recompute"')
+    if vllm_config.scheduler_config.async_scheduling:
+        raise ConfigError("layer_wise needs --no-async-scheduling, to take back a failed step")
+    if vllm_config.parallel_config.tensor_parallel_size > 1:
+        raise ConfigError("layer_wise needs tensor_parallel_size 1: a rank's failure taints all")
+
+
+def _require_idle_steps(vllm_config: Any) -> None:
+    in_process = os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0"
+    if in_process and vllm_config.model_config.enable_sleep_mode:
+        raise ConfigError(
+            "enable_sleep_mode needs VLLM_ENABLE_V1_MULTIPROCESSING=1 or kv_role kv_consumer: "
+            "an idle engine must take steps to end its saves"
+        )
 
 
 def _require_servable(vllm_config: Any) -> None:

@@ -69,11 +69,11 @@ class Adapters:
         """Of vLLM's `LoRARequest`. It reads files that are new. Raises `RequestHashError`."""
         if lora is None:
             return None
+        try:  # outside the lock, which the scheduler's thread also takes
+            digest: str | None = self._read(os.path.expanduser(lora.lora_path))
+        except (KVClusterError, OSError):
+            digest = None
         with self._lock:
-            try:
-                digest: str | None = self._read(os.path.expanduser(lora.lora_path))
-            except (KVClusterError, OSError):
-                digest = None
             for key in (lora.lora_int_id, (lora.lora_name, lora.lora_path)):
                 if self._first_seen.setdefault(key, digest) != digest:
                     self._first_seen[key] = digest = None
@@ -86,6 +86,7 @@ class Adapters:
     def _read(self, folder: str) -> str:
         stats = ((path.name, path.stat()) for path in sorted(Path(folder).iterdir()))
         stamp = [(name, stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in stats]
-        if self._digests.get(folder, (None,))[0] != stamp:
-            self._digests[folder] = stamp, digest_adapter(folder)
-        return self._digests[folder][1]
+        known = self._digests.get(folder)
+        if known is None or known[0] != stamp:
+            self._digests[folder] = known = stamp, digest_adapter(folder)
+        return known[1]

@@ -11,11 +11,12 @@ from kvcluster.engines.vllm.groups import CacheGroup
 from kvcluster.engines.vllm.identity import fresh_version
 from kvcluster.engines.vllm.log import logger
 from kvcluster.engines.vllm.matching import Matcher
-from kvcluster.engines.vllm.messages import Load, Report, Save, Step
+from kvcluster.engines.vllm.messages import Load, Save, Step
 from kvcluster.engines.vllm.options import Options
 from kvcluster.engines.vllm.prefills import Prefills
 from kvcluster.engines.vllm.requests import Adapters, to_request
 from kvcluster.engines.vllm.saves import SavesInFlight
+from kvcluster.engines.vllm.tainted import TaintedBlocks
 from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
 
@@ -57,6 +58,7 @@ class SchedulerHalf:
         self._adapters = Adapters()
         self._matcher = Matcher(vllm_config, options, self._adapters, self.counters)
         self._saves = SavesInFlight(block_pool, vllm_config.parallel_config.tensor_parallel_size)
+        self._tainted = TaintedBlocks(block_pool)
         self._prefills = Prefills(time.monotonic)
         self._tracked: dict[str, _Tracked] = {}
         self._next = Step()
@@ -145,13 +147,20 @@ class SchedulerHalf:
                 computed = min(request.num_computed_tokens + num_scheduled, request.num_tokens)
                 self._save(tracked, computed, blocks.get_block_ids(request_id), states)
         self._prefills.note_step(scheduled)
+        if self._next.loads and not self._is_async:
+            self._tainted.note_step(
+                {name: list(blocks.get_block_ids(name)[0]) for name in output.num_scheduled_tokens}
+            )
         step, self._next, self._wait_left_s = self._next, Step(), _STEP_WAIT_S
         step.saves, step.prefills = self._saves.take_unsent(), self._prefills.take_samples()
         return step
 
-    def hear(self, report: Report | None, failed_loads: Collection[str]) -> None:
-        if report:
+    def hear(self, output: Any) -> None:
+        if report := output.kv_connector_worker_meta:
             self._saves.note(report)
+        failed_loads = list(output.failed_recving or ())
+        if output.invalid_block_ids:
+            failed_loads += self._tainted.evict(output.invalid_block_ids)
         for request_id in failed_loads:
             self.counters.add("failed_loads")
             if tracked := self._tracked.get(request_id):

@@ -46,8 +46,7 @@ class WorkerHalf:
         self._pages = pages
         self._gpu = pages.device.index if pages.device.type == "cuda" else None
         self._rank = Rank(tp=vllm_config.parallel_config.tensor_parallel_size, tp_rank=tp_rank)
-        self._weights = options.weights or identify_weights(vllm_config)
-        self.greeting = Greeting(self._weights)
+        self._weights = identify_weights(vllm_config, options.weights)
         self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "kvcluster-load")
         self._saver = ThreadPoolExecutor(1, "kvcluster-save")
         self._loading: dict[str, Future[bool]] = {}
@@ -56,8 +55,7 @@ class WorkerHalf:
         self._holds = contextlib.ExitStack()
         self._unawaited: set[str] = set()
         self._bad_blocks: set[int] = set()
-        self._suspect_steps = 0
-        self._steps_in_flight = vllm_config.max_concurrent_batches
+        self._is_suspect = False
         self._link = Link(
             options,
             self._attach,
@@ -65,6 +63,11 @@ class WorkerHalf:
             is_quiet=tp_rank > 0 or not self._weights,
         )
         self._link.start()
+
+    def greet(self) -> Greeting:
+        """vLLM asks once, after it has captured its CUDA graphs, which an attach could upset."""
+        self._link.keep_up()
+        return Greeting(self._weights)
 
     def start_loads(self, step: Step) -> None:
         if step.weights:
@@ -88,7 +91,7 @@ class WorkerHalf:
 
     def start_saves(self, step: Step) -> None:
         self._finish_layers()
-        is_suspect, self._suspect_steps = self._suspect_steps > 0, max(self._suspect_steps - 1, 0)
+        is_suspect, self._is_suspect = self._is_suspect, False
         for save in step.saves:
             since = time.monotonic() - save.age_s
             work = (lambda *_: False) if is_suspect else self._save
@@ -102,6 +105,7 @@ class WorkerHalf:
         return set(ended), {name for name, future in ended.items() if not future.result()}
 
     def take_bad_blocks(self) -> set[int]:
+        self._finish_layers()  # with speculation, vLLM asks for these before it starts saves
         blocks, self._bad_blocks = self._bad_blocks, set()
         return blocks
 
@@ -202,8 +206,7 @@ class WorkerHalf:
             if not (layers and layers.wait(last)) or self._unawaited:
                 ids = load.block_ids[0][load.start // self._block_size :]
                 self._bad_blocks.update(each for each in ids if each is not None)
-                # Steps scheduled before the scheduler hears of this build on the bad blocks.
-                self._suspect_steps = self._steps_in_flight + 1
+                self._is_suspect = True  # so none of this step's saves is made
         self._layer_loads.clear()
         self._holds.close()
 
