@@ -1,10 +1,11 @@
 """`generate`, with a load before it and a save after it."""
 
 import dataclasses
+import functools
 import logging
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,6 +15,12 @@ from kvcluster.client.cluster import Cluster
 from kvcluster.client.hit import Hit
 from kvcluster.client.worker import Worker
 from kvcluster.engines.transformers.binding import Binding
+from kvcluster.engines.transformers.blend_options import (
+    BlendOptions,
+    model_refusal,
+    request_refusal,
+)
+from kvcluster.engines.transformers.blending import Blending
 from kvcluster.engines.transformers.calls import Call, read_call
 from kvcluster.engines.transformers.generation import Generation
 from kvcluster.engines.transformers.lora import LoraDigests
@@ -37,6 +44,10 @@ class Reuse:
     """What other shards sent for them, by transport: `mapped`, `nccl` or `tcp`."""
     reason: str | None = None
     """Why the call went around the cache, if it did."""
+    blended_tokens: int = 0
+    """How many more took their KV from a document cached alone. With any, output is approximate."""
+    blend_refusal: str | None = None
+    """Why a call with `documents` was served exactly, if it could not be blended."""
     weights: str | None = field(default=None, compare=False)
     """The identity of the base weights that the call was keyed by."""
     lora: str | None = field(default=None, compare=False)
@@ -53,13 +64,26 @@ class CachedModel:
         self._loras = LoraDigests(model)
         self._counters = Counters()
         self._thread = threading.local()
+        self._refused_models: set[str] = set()
 
-    def generate(self, *args: Any, salt: str | None = None, **kwargs: Any) -> Any:
+    def generate(
+        self,
+        *args: Any,
+        salt: str | None = None,
+        documents: Sequence[tuple[int, int]] | None = None,
+        recompute: float | None = None,
+        **kwargs: Any,
+    ) -> Any:
         """Takes, returns and raises what `model.generate` does.
 
         Calls share blocks only when their salts are equal. A call that cannot be keyed, or that
         the cache fails, is computed in full and counted in `stats`.
+
+        `documents` asks for an approximate result. Each is the (first position, length) of a span
+        whose KV may come from that text cached alone. `recompute` is the share of their tokens
+        that is computed again in context: 0.15 unless given.
         """
+        blend = BlendOptions.of(documents, recompute)
         self._counters.add("calls")
         try:
             call = read_call(self._model, args, kwargs, salt)
@@ -74,9 +98,13 @@ class CachedModel:
             logger.warning("cannot key this call: %s", one_line(error))
             reason = "invalid"
         else:
+            if blend:
+                return self._blend(worker, stamp, call, blend)
             return self._generate(worker, stamp, call)
         self._counters.add(f"uncacheable.{reason}")
-        self._thread.reuse = Reuse(reason=reason)
+        if blend:
+            self._counters.add(f"blend.refused.{reason}")
+        self._thread.reuse = Reuse(reason=reason, blend_refusal=reason if blend else None)
         return self._model.generate(*args, **kwargs)
 
     @property
@@ -102,21 +130,55 @@ class CachedModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _generate(self, worker: Worker, stamp: Stamp, call: Call) -> Any:
+    def _blend(self, worker: Worker, stamp: Stamp, call: Call, options: BlendOptions) -> Any:
+        options.require_within(len(call.request.tokens))
+        blended, refusal = None, request_refusal(call.request) or self._model_refusal(worker.model)
+        if not refusal:
+            unchanged = functools.partial(self._require_unchanged, stamp, call)
+            try:
+                blended = Blending(
+                    self._model, worker, call, counters=self._counters, require_unchanged=unchanged
+                ).prepare(options)
+            except Exception as error:
+                logger.warning("cannot blend this call: %s", one_line(error))
+                refusal = "failed"
+        if refusal:
+            self._counters.add(f"blend.refused.{refusal}")
+        if blended is None:
+            return self._generate(worker, stamp, call, refusal)
+        self._thread.reuse = Reuse(
+            tokens=blended.exact_tokens,
+            blended_tokens=blended.blended_tokens,
+            pulled_bytes=blended.pulled_bytes,
+            weights=worker.model.weights,
+        )
+        return self._model.generate(**blended.arguments)
+
+    def _model_refusal(self, spec: ModelSpec) -> str | None:
+        refusal = model_refusal(self._model, spec)
+        if refusal and refusal not in self._refused_models:
+            self._refused_models.add(refusal)
+            logger.warning("blending does not support %s, so documents are served exactly", refusal)
+        return refusal
+
+    def _require_unchanged(self, stamp: Stamp, call: Call) -> None:
+        require_plain_forward(self._model)
+        if not stamp.holds_for(take_stamp(self._model, stamp)):
+            raise RequestHashError("the weights changed during the call", "weights")
+        if self._loras.current() != call.request.lora:
+            raise RequestHashError("the adapters changed during the call", "peft")
+
+    def _generate(
+        self, worker: Worker, stamp: Stamp, call: Call, blend_refusal: str | None = None
+    ) -> Any:
         def report(hit: Hit | None, tokens: int) -> None:
             self._thread.reuse = Reuse(
                 tokens=tokens,
                 pulled_bytes=hit.pulled_bytes if hit else {},
+                blend_refusal=blend_refusal,
                 weights=worker.model.weights,
                 lora=call.request.lora,
             )
-
-        def require_unchanged() -> None:
-            require_plain_forward(self._model)
-            if not stamp.holds_for(take_stamp(self._model, stamp)):
-                raise RequestHashError("the weights changed during the call", "weights")
-            if self._loras.current() != call.request.lora:
-                raise RequestHashError("the adapters changed during the call", "peft")
 
         return Generation(
             self._model,
@@ -125,7 +187,7 @@ class CachedModel:
             layer_wise=self._layer_wise,
             counters=self._counters,
             report=report,
-            require_unchanged=require_unchanged,
+            require_unchanged=functools.partial(self._require_unchanged, stamp, call),
         ).run()
 
 
