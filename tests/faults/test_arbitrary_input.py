@@ -151,7 +151,7 @@ def test_traces(tmp_path, content):
 
 
 def reply_to(sock, data):
-    with sock, contextlib.suppress(ConnectionError):
+    with sock, contextlib.suppress(OSError):  # a server that has read enough resets it
         sock.sendall(data)
         sock.shutdown(socket.SHUT_WR)
         return b"".join(iter(lambda: sock.recv(1 << 16), b""))
