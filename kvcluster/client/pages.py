@@ -11,7 +11,6 @@ from kvcluster.metrics.counters import Counters
 from kvcluster.pool.parts import Part, RankLayout
 from kvcluster.transfer import engine_copy
 from kvcluster.transfer.extents import PageShape
-from kvcluster.transfer.mapping import PoolMemory
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ class Copy:
         planes = [tensor for tensor, plane in pairs if plane.layer == layer]
         return replace(self, part=self.part.of_layer(layer), planes=planes)
 
-    def run(self, memory: PoolMemory, *, to_pool: bool) -> None:
+    def run(self, memory: engine_copy.Reachable, *, to_pool: bool) -> None:
         if self.planes:
             page = PageShape(self.part.page_bytes, self.part.starts)
             engine_copy.copy_pages(

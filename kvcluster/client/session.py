@@ -13,6 +13,7 @@ from kvcluster.index.records import ShardRecord
 from kvcluster.rpc.calls import Channel
 from kvcluster.shard.api import Attachment, EngineApi
 from kvcluster.transfer.mapping import MappedPool
+from kvcluster.transfer.relay import Relay
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ class Session:
 
     def __init__(self, shard: ShardRecord, attachment: Attachment) -> None:
         timeouts = shard.read_timeouts()
-        self.pool = MappedPool(shard.socket, timeouts.call_s, prefault=True)
+        self.pool = MappedPool(shard.socket, timeouts.call_s, prefault=True, or_relay=True)
         self.id = self.pool.session
         self.channel = Channel(shard.socket)
         self._timeouts = timeouts
@@ -82,6 +83,8 @@ class Session:
     def _bind(self, timeout_s: float) -> EngineApi:
         if os.getpid() != self._pid:  # it would take and end its parent's leases
             raise UnavailableError("a worker does not survive a fork; attach in the child")
+        if isinstance(self.pool.memory, Relay) and self.pool.memory.is_broken:
+            raise UnavailableError("this session has ended, since a copy through the shard failed")
         return self.channel.bind(EngineApi, timeout_s)
 
 

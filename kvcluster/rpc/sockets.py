@@ -114,10 +114,13 @@ def hang_up(sock: socket.socket) -> None:
 
 def receive_exactly(sock: socket.socket, size: int) -> bytearray:
     data = bytearray(size)
-    view = memoryview(data)
+    receive_into(sock, memoryview(data))
+    return data
+
+
+def receive_into(sock: socket.socket, view: memoryview) -> None:
     while view:
         received = sock.recv_into(view)
         if not received:
             raise ConnectionResetError("the other end closed the connection")
         view = view[received:]
-    return data

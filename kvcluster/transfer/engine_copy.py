@@ -1,5 +1,6 @@
 """Copies between a mapped pool and an engine's tensors, in the engine's own process."""
 
+import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -8,15 +9,19 @@ import torch
 
 from kvcluster.transfer import host_copy, kernels
 from kvcluster.transfer.device_memory import DeviceMemory, import_cupy
-from kvcluster.transfer.extents import PageShape
+from kvcluster.transfer.extents import Extent, PageShape
 from kvcluster.transfer.gpus import visible_gpus
-from kvcluster.transfer.mapping import PoolMemory
+from kvcluster.transfer.host_memory import HostBuffer
+from kvcluster.transfer.relay import Relay
 
 _STAGED_BYTES = 64 << 20
+_RELAYED_BYTES = 4 << 20
+
+Reachable = HostBuffer | DeviceMemory | Relay
 
 
 def copy_pages(
-    memory: PoolMemory,
+    memory: Reachable,
     planes: Sequence[torch.Tensor],
     offsets: Sequence[int],
     blocks: Sequence[int],
@@ -37,7 +42,9 @@ def copy_pages(
         if isinstance(memory, DeviceMemory)
         else torch.device("cpu")
     )
-    if any(plane.device != device or plane.stride(-1) != 1 for plane in planes):
+    if isinstance(memory, Relay):
+        _copy_relayed(memory, planes, offsets, blocks, to_pool, page)
+    elif any(plane.device != device or plane.stride(-1) != 1 for plane in planes):
         _copy_staged(memory, device, planes, offsets, blocks, to_pool, page)
     elif isinstance(memory, DeviceMemory):
         _launch(memory, device, planes, offsets, blocks, to_pool, page)
@@ -115,8 +122,37 @@ class _Borrowed:
         return 0, self._pointer
 
 
+def _copy_relayed(
+    relay: Relay,
+    planes: Sequence[torch.Tensor],
+    offsets: Sequence[int],
+    blocks: Sequence[int],
+    to_pool: bool,
+    page: PageShape,
+) -> None:
+    """Through a few pages of our own. Only the planes' parts of a page move."""
+    parts = [Extent(at, plane[0].nbytes) for at, plane in zip(page.starts, planes, strict=True)]
+    if sum(part.size for part in parts) == page.size:
+        parts = [Extent(0, page.size)]
+
+    def within(pages: Sequence[int]) -> list[Extent]:
+        return [Extent(offset + start, size) for offset in pages for start, size in parts]
+
+    step = min(max(_RELAYED_BYTES // page.size, 1), len(offsets))
+    stage = HostBuffer(mmap.mmap(-1, step * page.size, mmap.MAP_PRIVATE))
+    for first in range(0, len(offsets), step):
+        some, ids = offsets[first : first + step], blocks[first : first + step]
+        staged = range(0, len(some) * page.size, page.size)
+        if to_pool:
+            copy_pages(stage, planes, staged, ids, to_pool=True, page=page)
+        with stage.readable(within(staged)) as views:
+            relay.move(within(some), views, to_pool)
+        if not to_pool:
+            copy_pages(stage, planes, staged, ids, to_pool=False, page=page)
+
+
 def _copy_staged(
-    memory: PoolMemory,
+    memory: Reachable,
     device: torch.device,
     planes: Sequence[torch.Tensor],
     offsets: Sequence[int],

@@ -1,10 +1,11 @@
 """Shares a shard's pool with other processes on its machine.
 
-Each mapping comes with a connection on which nothing more is ever sent. The kernel closes it
-when either process exits, which is how a shard knows that a writer is dead and not just slow,
+Each mapping comes with a connection, which stays silent unless it must relay. The kernel closes
+it when either process exits, which is how a shard knows that a writer is dead and not just slow,
 and how a client knows that its mapping, which still reads, is of a dead pool.
 """
 
+import logging
 import os
 import select
 import socket
@@ -19,6 +20,9 @@ from kvcluster.index.records import PROTOCOL_VERSION, require_protocol
 from kvcluster.rpc.sockets import Acceptor, connect_local, serve_local
 from kvcluster.transfer.device_memory import DeviceMemory
 from kvcluster.transfer.host_memory import HostMemory
+from kvcluster.transfer.relay import Relay, serve_relay
+
+logger = logging.getLogger(__name__)
 
 PoolMemory = HostMemory | DeviceMemory
 
@@ -55,8 +59,7 @@ def export_pool(
         )
         try:
             socket.send_fds(sock, [msgpack.encode(export)], descriptors)
-            while sock.recv(4096):
-                pass
+            serve_relay(sock, memory)
         finally:
             on_exit(export.session)
 
@@ -67,7 +70,13 @@ class MappedPool:
     """Unmapped and hung up when the last reference goes, and so never under a running copy."""
 
     def __init__(
-        self, name: str, timeout_s: float, *, prefault: bool, from_gpu: str | None = None
+        self,
+        name: str,
+        timeout_s: float,
+        *,
+        prefault: bool,
+        from_gpu: str | None = None,
+        or_relay: bool = False,
     ) -> None:
         """Raises `UnavailableError` if the shard is not there, `PoolError` if mapping fails."""
         try:
@@ -82,7 +91,14 @@ class MappedPool:
             ) from None
         try:
             export = _decode(message)
-            self.memory = _map(export, descriptors, prefault, from_gpu)
+            self.memory: PoolMemory | Relay = _map(export, descriptors, prefault, from_gpu)
+        except PoolError as error:
+            if not or_relay:
+                raise
+            logger.warning(
+                "%s; %s will copy pages through its socket, which is slower", error, name
+            )
+            self.memory = Relay(self._socket)
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
@@ -90,9 +106,9 @@ class MappedPool:
         self.session = export.session
 
     def is_alive(self) -> bool:
-        """False once the shard's process has gone."""
+        """False once the shard's process has gone, or a relay has hung up."""
         poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
+        poller.register(self._socket, select.POLLRDHUP)
         return not poller.poll(0)
 
 
