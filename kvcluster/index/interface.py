@@ -8,9 +8,14 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+from kvcluster.errors import UnavailableError
 from kvcluster.index.records import ShardRecord
 
 INCARNATION_BYTES = 8
+
+
+class IndexFullError(UnavailableError):
+    """The index refused to add anything. It still takes a batch that only removes."""
 
 
 class Tier(IntEnum):

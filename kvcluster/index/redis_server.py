@@ -9,6 +9,7 @@ import redis
 
 from kvcluster.config.urls import redact
 from kvcluster.errors import ConfigError, UnavailableError, one_line
+from kvcluster.index.interface import IndexFullError
 from kvcluster.rpc.breaker import Breaker
 
 _REST_S = 0.5
@@ -48,7 +49,8 @@ class RedisServer:
                 self._breaker.trip()
             else:  # a refusal costs nobody any time
                 self._breaker.reset()
-            raise UnavailableError(self._failure) from None
+            is_full = isinstance(error, redis.OutOfMemoryError)
+            raise (IndexFullError if is_full else UnavailableError)(self._failure) from None
         self._breaker.reset()
 
     def require_usable(self) -> None:

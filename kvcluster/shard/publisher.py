@@ -4,13 +4,13 @@ import contextlib
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import islice
 
 from kvcluster.config.schema import Timeouts
 from kvcluster.errors import UnavailableError, one_line
-from kvcluster.index.interface import Batch, Index, Tier
+from kvcluster.index.interface import Batch, Index, IndexFullError, Tier
 from kvcluster.index.records import ShardRecord
 from kvcluster.metrics.counters import Counters
 from kvcluster.shard.contents import Contents
@@ -41,9 +41,10 @@ class Publisher:
         self._counters = counters
         record = describe()
         self._name, self._incarnation = record.name, record.incarnation
-        self._tiers = (Tier.GPU if record.placement.gpu else Tier.HOST, Tier.BELOW)
+        tiers = (Tier.GPU if record.placement.gpu else Tier.HOST, Tier.BELOW)
         self._applied = 0
-        self._backlog: deque[Batch] = deque()
+        self._unsent: dict[Tier, dict[bytes, bool]] = {tier: {} for tier in tiers}
+        self._batch: Batch | None = None  # sent again until the index has acknowledged it
         self._changed = threading.Condition()
         self._next_beat_at = 0.0
         self._asked = self._served = 0
@@ -98,16 +99,25 @@ class Publisher:
         unswept = sweep and self._index.sweep()
         if beat and not self._beat():
             return unswept
+        full = None
         for _ in range(_BATCHES_PER_ROUND):
-            if not self._backlog:
-                self._enqueue(everything=False)
-            if not self._backlog:
-                self._set_failure(None)
+            self._batch = batch = self._batch or self._next_batch(only_removals=bool(full))
+            if batch is None:
+                self._set_failure(full)
                 return unswept
-            if not self._index.publish(self._name, self._incarnation, self._backlog[0]):
-                self._next_beat_at = 0.0  # the heartbeat will tell what the index has lost
-                return True
-            self._applied = self._backlog.popleft().number
+            try:
+                if not self._index.publish(self._name, self._incarnation, batch):
+                    self._next_beat_at = 0.0  # the heartbeat will tell what the index has lost
+                    return True
+            except IndexFullError as error:
+                # Removals are how room comes back, so they must not wait behind additions.
+                self._counters.add("index_failures")
+                full, self._batch = str(error), replace(batch, added=[])
+                unsent = self._unsent[batch.tier]
+                self._unsent[batch.tier] = dict.fromkeys(batch.added, True) | unsent
+                self._collect(everything=False)
+            else:
+                self._applied, self._batch = batch.number, None
         return True
 
     def _beat(self) -> bool:
@@ -116,30 +126,39 @@ class Publisher:
             self._set_failure(f"the index has a later {self._name}, or is still sweeping this one")
             return False
         # A batch that timed out may have been applied; sending it again is harmless.
-        if applied != self._applied and not (self._backlog and applied == self._backlog[0].number):
+        if applied != self._applied and not (self._batch and applied == self._batch.number):
             if applied:  # rolled back: it may list pages that have gone since
                 self._index.withdraw(self._name, self._incarnation)
                 self._next_beat_at = 0.0
                 return False
             self._counters.add("index_rebuilds")
-            self._applied = 0
-            self._backlog.clear()
-            self._enqueue(everything=True)
+            self._applied, self._batch = 0, None
+            self._collect(everything=True)
         return True
 
-    def _enqueue(self, everything: bool) -> None:
+    def _next_batch(self, only_removals: bool) -> Batch | None:
+        if not any(self._unsent.values()):
+            self._collect(everything=False)
+        # The host tier first, so that a demoted page is listed there before it leaves the pool.
+        for tier, unsent in reversed(self._unsent.items()):
+            sendable = (key for key, present in unsent.items() if not (only_removals and present))
+            if keys := list(islice(sendable, _BATCH_KEYS)):
+                changes = {key: unsent.pop(key) for key in keys}
+                return Batch(
+                    number=self._applied + 1,
+                    tier=tier,
+                    added=[key for key, present in changes.items() if present],
+                    removed=[key for key, present in changes.items() if not present],
+                )
+        return None
+
+    def _collect(self, everything: bool) -> None:
         if self._contents.geometry is None:
             return
         with self._contents:
             drained = [store.drain_changes(everything) for store in self._contents.stores]
-        # The host tier first, so that a demoted page is listed there before it leaves the pool.
-        for tier, own in reversed(list(zip(self._tiers, drained, strict=False))):
-            changes = iter(own.items())
-            while some := list(islice(changes, _BATCH_KEYS)):
-                added = [key for key, present in some if present]
-                removed = [key for key, present in some if not present]
-                number = self._applied + len(self._backlog) + 1
-                self._backlog.append(Batch(number=number, tier=tier, added=added, removed=removed))
+        for tier, changes in zip(self._unsent, drained, strict=False):
+            self._unsent[tier] = changes if everything else self._unsent[tier] | changes
 
     def _set_failure(self, failure: str | None) -> None:
         if failure and not self.failure:

@@ -71,3 +71,16 @@ def test_after_redis_was_full(server, shards):
     eventually(lambda: len(shards.status()["workers"]) == 2)
     server.client.config_set("maxmemory", 0)
     eventually(lambda: shards.lookup(request).tokens == 64)
+
+
+def test_a_full_redis_still_hears_of_evictions(server, shards):
+    a = shards.attach("a", node=0)
+    evicted = saved(a)
+    server.client.config_set("maxmemory", 1)
+    a.save(fresh_request(16), random_kv(a, 16))
+    eventually(lambda: shards.shards[0].publisher.failure)
+    kept = saved(a)
+    eventually(lambda: not server.client.keys("*:held:*"))
+    server.client.config_set("maxmemory", 0)
+    eventually(lambda: shards.lookup(kept).tokens == 64)
+    assert shards.lookup(evicted).tokens == 0
