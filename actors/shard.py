@@ -3,7 +3,7 @@
 import threading
 import time
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import ray
@@ -35,6 +35,7 @@ class ShardActor:
         self._control = control
         self._lock = threading.Lock()
         self._shard: Shard | None = None
+        self._peers: dict[str, tuple[bytes, Any]] = {}
 
     def __repr__(self) -> str:
         return f"{self._config.name}/{self._placement.name}"
@@ -105,18 +106,16 @@ class ShardActor:
         return shard.peer_api
 
     def _find_peer(self, shard: ShardRecord, deadline: float) -> PeerApi:
-        actor = _shard_actor(self._config.name, shard.placement.actor_name, shard.incarnation)
-        return proxy(PeerApi, partial(call, actor, deadline))
+        # Kept with the incarnation, since a replaced actor has the old name but a new handle.
+        found = self._peers.get(shard.name)
+        if found is None or found[0] != shard.incarnation:
+            namespace = namespace_of(self._config.name)
+            actor = find_actor(shard.placement.actor_name, namespace, deadline)
+            found = self._peers[shard.name] = shard.incarnation, actor
+        return proxy(PeerApi, partial(call, found[1], deadline))
 
     def _agree(self, proposed: Geometry) -> Geometry:
-        supervisor = find_actor(SUPERVISOR_NAME, namespace_of(self._config.name))
-        chosen: Geometry = call(
-            supervisor, time.monotonic() + self._config.timeouts.pull_s, "agree", proposed
-        )
+        deadline = time.monotonic() + self._config.timeouts.pull_s
+        supervisor = find_actor(SUPERVISOR_NAME, namespace_of(self._config.name), deadline)
+        chosen: Geometry = call(supervisor, deadline, "agree", proposed)
         return chosen
-
-
-@lru_cache(maxsize=4096)
-def _shard_actor(deployment: str, name: str, incarnation: bytes) -> Any:
-    """Cached by incarnation, since a replaced actor has the old name but a new handle."""
-    return find_actor(name, namespace_of(deployment))

@@ -153,6 +153,7 @@ class Supervisor:
             lifetime="detached",
             max_restarts=-1,
             max_concurrency=_SHARD_CONCURRENCY,
+            enable_task_events=False,  # or Ray's head would keep a record of every pull
             **options_on(node, self._on_gpus),
         )
         return actor.remote(self._config, placement, self._control)
@@ -170,7 +171,7 @@ class Supervisor:
         for placement, pending in zip(actors, calls, strict=True):
             if pending not in answered:
                 progress.waiting[placement.name] = "its actor has not answered"
-                socket = f"kvcluster/{self._config.name}/{placement.actor_name}"
+                socket = placement.socket(self._config.name)
                 self._silences.note(
                     placement.actor_name, actors[placement], socket, pinned_to(placement.node_id)
                 )

@@ -33,6 +33,9 @@ class Placement:
     def actor_name(self) -> str:
         return f"{self.name}.{self.node_id[:8]}"
 
+    def socket(self, deployment: str) -> str:
+        return f"kvcluster/{deployment}/{self.actor_name}"
+
 
 @dataclass(frozen=True)
 class Geometry:

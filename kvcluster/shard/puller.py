@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from kvcluster.errors import (
 )
 from kvcluster.index.records import ShardRecord
 from kvcluster.metrics.counters import Counters
+from kvcluster.rpc.breaker import Breaker
 from kvcluster.shard.api import Chain, PeerApi
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.flights import Flights
@@ -35,6 +37,7 @@ PeerFinder = Callable[[ShardRecord, float], PeerApi]
 Item = TypeVar("Item")
 
 _SHUN_S = 2.0
+_MAX_NOTICES = 256
 _MUCH_SLOWER = 10
 
 
@@ -75,9 +78,10 @@ class Puller:
         self._counters = counters
         self._gauges = gauges
         self._notices = ThreadPoolExecutor(2, "kvcluster-stored")
+        self._room_for_notices = threading.Semaphore(_MAX_NOTICES)
         self._lease_numbers = itertools.count()
         self._flights = Flights()
-        self._shunned_until: dict[bytes, float] = {}
+        self._breakers: dict[str, tuple[bytes, Breaker]] = {}
 
     def choose(
         self, shards: Mapping[bytes, ShardRecord], claims: Mapping[bytes, list[Item]]
@@ -139,20 +143,30 @@ class Puller:
         self._notices.shutdown(wait=False, cancel_futures=True)
 
     def _attempt(self, owner: ShardRecord, exchange: Callable[[], Outcome]) -> Outcome:
-        now = time.monotonic()
-        if now < self._shunned_until.get(owner.incarnation, 0):
+        breaker = self._breaker(owner)
+        if not breaker.admits(self._timeouts.call_s):
             return Outcome(failure="peer")
         try:
-            return exchange()
+            outcome = exchange()
         except Exception as error:
             reason = error.reason if isinstance(error, TransferError) else "peer"
             self._counters.add(f"failed_pulls.{reason}")
             logger.warning("a pull from %s failed: %s", owner.name, one_line(error))
             if isinstance(error, UnavailableError) or reason == "timeout":
-                still = {each: until for each, until in self._shunned_until.items() if until > now}
-                self._shunned_until = still | {owner.incarnation: time.monotonic() + _SHUN_S}
+                breaker.trip()
+            else:
+                breaker.reset()
             # A failed NCCL link is gone, so the next try is over TCP.
             return Outcome(failure=reason, may_retry=reason == "nccl")
+        breaker.reset()
+        return outcome
+
+    def _breaker(self, owner: ShardRecord) -> Breaker:
+        """By name, so that a successor's takes the place of its predecessor's."""
+        found = self._breakers.get(owner.name)
+        if found is None or found[0] != owner.incarnation:
+            found = self._breakers[owner.name] = owner.incarnation, Breaker(_SHUN_S)
+        return found[1]
 
     def _prompt(self, owner: ShardRecord, deadline: float) -> PeerApi:
         """A frozen owner may cost one call's timeout, which leaves time for another owner."""
@@ -191,7 +205,7 @@ class Puller:
         with self._contents as store:
             store.fill(lease_id, pull.transient)
             kept = [key for key in keys if key in store and key not in pull.transient]
-        if kept:
+        if kept and self._room_for_notices.acquire(blocking=False):
             with contextlib.suppress(RuntimeError):  # the shard is closing
                 self._notices.submit(self._tell_stored, owner, kept)
         num_bytes = sum(page.size for page in move.destination)
@@ -254,8 +268,11 @@ class Puller:
         return transport
 
     def _tell_stored(self, owner: ShardRecord, keys: list[bytes]) -> None:
-        with contextlib.suppress(KVClusterError):  # then it keeps its copy as a last one
-            self._prompt(owner, math.inf).stored(owner.incarnation, keys)
+        try:
+            with contextlib.suppress(KVClusterError):  # then it keeps its copy as a last one
+                self._prompt(owner, math.inf).stored(owner.incarnation, keys)
+        finally:
+            self._room_for_notices.release()
 
     def _new_lease(self) -> LeaseId:
         return LeaseId(self._incarnation, next(self._lease_numbers))

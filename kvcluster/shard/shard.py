@@ -66,7 +66,7 @@ class Shard:
         self._control = control
         self._incarnation = incarnation = os.urandom(INCARNATION_BYTES)
         self._started_at = time.time()
-        self._socket = f"kvcluster/{config.name}/{placement.actor_name}"
+        self._socket = placement.socket(config.name)
         self._counters = counters = Counters()
         self._stopped = threading.Event()
         timeouts = config.timeouts
