@@ -10,14 +10,15 @@ from typing import Protocol
 
 from kvcluster.errors import ConfigError
 from kvcluster.store.adaptive import Adaptive
+from kvcluster.store.records import Grant
 
 POLICIES = ("adaptive", "lru")
 DEFAULT_POLICY = "adaptive"
 
 
 class EvictionPolicy(Protocol):
-    def saved(self, keys: Sequence[bytes], num_found: int) -> Sequence[float]:
-        """The seconds granted to each page of a saved chain, whose first `num_found` were here."""
+    def saved(self, keys: Sequence[bytes], num_found: int) -> Grant:
+        """An engine saved this chain, whose first `num_found` pages were already here."""
 
     def loaded(self) -> float:
         """The seconds granted to a page that is read, or copied in without a worth."""
@@ -30,8 +31,8 @@ class EvictionPolicy(Protocol):
 
 
 class LeastRecentlyUsed:
-    def saved(self, keys: Sequence[bytes], num_found: int) -> Sequence[float]:
-        return [0.0] * len(keys)
+    def saved(self, keys: Sequence[bytes], num_found: int) -> Grant:
+        return Grant([0.0] * len(keys), len(keys))
 
     def loaded(self) -> float:
         return 0.0

@@ -29,7 +29,7 @@ class Mark(NamedTuple):
     """It stands for those since its chain's previous mark. With none, it only reports a reuse."""
     kind: int
     uses: int
-    """Earlier chains that had this page, or that this one continues."""
+    """Earlier chains that shared this page, or else turns that came before."""
     is_end: bool
 
 

@@ -1,7 +1,7 @@
 """What the store remembers about a page and about a lease."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Page:
     transient: bool = False
     """Another rank stores it. It is here only while leased, and the index never hears of it."""
     due_at: float = -math.inf
-    """Pages are evicted in this order. A use never brings it forward."""
+    """Pages are evicted in this order."""
     is_spare: bool = False
     """A peer keeps it too, so it goes before any that is not."""
     run: "Run | None" = field(default=None, repr=False)
@@ -36,6 +36,15 @@ class Page:
 
 
 Run = list[Page]
+
+
+class Grant(NamedTuple):
+    """A policy's answer to a save."""
+
+    seconds: Sequence[float]
+    """For each page of the chain."""
+    num_shared: int
+    """Its first pages may have other tails, so they keep a later due time that they already had."""
 
 
 class LeaseId(NamedTuple):

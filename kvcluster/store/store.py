@@ -322,7 +322,9 @@ class Store:
             lease.is_save = False  # a second `fill` is not a second request
             self.saved_bytes += added_bytes
             self.peak_save_bytes = max(added_bytes, self.peak_save_bytes * 15 // 16)
-            granted = self.policy.saved([page.key for page in pages], num_found)
+            granted, num_shared = self.policy.saved([page.key for page in pages], num_found)
+            for page in pages[num_shared:]:
+                page.due_at = -math.inf
             due_at = {seconds: now + seconds for seconds in set(granted)}  # one float for a run
             _postpone(pages, [due_at[seconds] for seconds in granted])
         else:

@@ -24,11 +24,11 @@ def teach(policies, clock, returning_length, name="", num_rounds=400):
             policies[-1].saved(chain(f"{name}{second - 20}/{returning_length}:", 17), 0)
         news = [policy.news() for policy in policies]
         for policy in policies:
-            policy.hear(news, 400)
+            policy.hear(news, 600)
 
 
 def granted(policy, length):
-    return policy.saved(chain(f"new at {random.random()}:", length), 0)[-1]
+    return policy.saved(chain(f"new at {random.random()}:", length), 0).seconds[-1]
 
 
 @pytest.mark.parametrize(("returning", "other"), [(4, 16), (16, 4)])
