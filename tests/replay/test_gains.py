@@ -1,0 +1,74 @@
+"""The hit rates that docs/replay.md reports."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from kvcluster.replay.baselines import ceiling, pooled_lru, private_lru
+from kvcluster.replay.setup import Setup
+from kvcluster.replay.simulation import Simulation, simulate
+from kvcluster.replay.trace import read_trace, trace_of
+from kvcluster.replay.traffic import generate
+
+EIGHT = Setup(workers=8, capacity_tokens=400_000)
+
+
+def conversation_path():
+    path = Path(os.environ.get("KVCLUSTER_TEST_DATA", ""), "traces/conversation_trace.jsonl")
+    if not path.is_file():
+        pytest.skip("needs Mooncake's conversation trace under KVCLUSTER_TEST_DATA")
+    return path
+
+
+@pytest.fixture(scope="module")
+def conversations():
+    return read_trace(conversation_path())
+
+
+def generated(kind, count):
+    return trace_of(enumerate(generate(kind, count)))
+
+
+def test_one_shard_under_lru_is_the_baseline():
+    trace, setup = generated("agents", 300), Setup(workers=1, capacity_tokens=60_000)
+    hit_rate = simulate(trace, replace(setup, eviction="lru")).hit_rate
+    assert 0 < hit_rate == pooled_lru(trace, setup) < ceiling(trace)
+
+
+def test_shards_act_as_one_cache_whatever_the_routing():
+    trace = generated("documents", 600)
+    setup = Setup(workers=4, capacity_tokens=200_000, routing="round-robin")
+    simulation = Simulation(trace, setup)
+    for arrival in trace.arrivals:
+        simulation.serve(arrival)
+    for store in simulation.stores:
+        store.check_invariants()
+    assert simulation.outcome.hit_rate > 0.9 * pooled_lru(trace, setup)
+    assert simulation.outcome.hit_rate > 1.5 * private_lru(trace, setup).hit_rate
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("routing", "least"), [("kvcluster", 0.175), ("round-robin", 0.135)])
+def test_conversations(conversations, routing, least):
+    outcome = simulate(conversations, replace(EIGHT, routing=routing))
+    assert outcome.hit_rate >= least
+    assert outcome.max_load_ratio <= 1.15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capacity_tokens", [100_000, 1_600_000])
+def test_conversations_at_other_capacities(conversations, capacity_tokens):
+    setup = replace(EIGHT, capacity_tokens=capacity_tokens)
+    assert simulate(conversations, setup).hit_rate >= pooled_lru(conversations, setup)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "shortfall"),
+    [("documents", 0), ("one-off", 0), ("agents", 0.005), ("shifting", 0.005)],
+)
+def test_other_traffic(kind, shortfall):
+    trace = generated(kind, 6000)
+    assert simulate(trace, EIGHT).hit_rate >= pooled_lru(trace, EIGHT) - shortfall
