@@ -67,6 +67,6 @@ QUESTION = "How long is the crossing, and on what boat?<|im_end|>\n<|im_start|>a
 
 FOLLOW_UP = """The crossing takes thirty-five minutes, and the boat is called the Marigold. \
 The observatory was built in 1958 and has discovered sixty-two asteroids. The best known apple of \
-Wend Valley is the Copper Russet, and the cooperative has eighty-five members. The library occupies \
-a former wool warehouse, and its map room opens only on Tuesdays."""
+Wend Valley is the Copper Russet, and the cooperative has eighty-five members. The library \
+occupies a former wool warehouse, and its map room opens only on Tuesdays."""
 """An answer that draws on every document, for comparing the logits at more than one token."""
