@@ -29,8 +29,8 @@ def run(
     gpu: str | None,
     as_json: bool,
 ) -> None:
-    pool_bytes = PoolConfig().size if pool is None else _size("--pool", pool)
-    footprint = None if gpu is None else _footprint(pool_bytes, _size("--gpu", gpu))
+    pool_bytes = PoolConfig().size if pool is None else size_option("--pool", pool)
+    footprint = None if gpu is None else _footprint(pool_bytes, size_option("--gpu", gpu))
     spec = ModelSpec.from_hf(model, dtype=dtype, read_weights=False)
     groups = [group.for_rank(tp) for group in spec.groups]
     prompt_blocks = max(prompt_tokens // block_size, 1)
@@ -45,8 +45,8 @@ def run(
             }
             for group in groups
         ],
-        "tokens": _tokens_that_fit(groups, spec.dtype, pool_bytes, block_size, prompt_blocks),
-        "tokens_resumable_at_every_block": _tokens_that_fit(
+        "tokens": tokens_that_fit(groups, spec.dtype, pool_bytes, block_size, prompt_blocks),
+        "tokens_resumable_at_every_block": tokens_that_fit(
             groups, spec.dtype, pool_bytes, block_size, 1
         ),
         "prompt_tokens": prompt_blocks * block_size,
@@ -65,7 +65,7 @@ def run(
         _show_footprint(footprint, pool_bytes)
 
 
-def _size(option: str, text: str) -> int:
+def size_option(option: str, text: str) -> int:
     try:
         num_bytes = parse_size(text)
     except ConfigError as error:
@@ -75,7 +75,7 @@ def _size(option: str, text: str) -> int:
     return num_bytes
 
 
-def _tokens_that_fit(
+def tokens_that_fit(
     groups: list[LayerGroup], dtype: str, pool_bytes: int, block_size: int, prompt_blocks: int
 ) -> int:
     """In unrelated prompts that each resume at their end, with a shorter one in what is left."""

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from kvcluster.cli.plan import _size, _tokens_that_fit
+from kvcluster.cli.plan import size_option, tokens_that_fit
 from kvcluster.config.sizes import format_size
 from kvcluster.errors import ConfigError
 from kvcluster.model.spec import ModelSpec
@@ -60,7 +60,7 @@ def run(
         raise ConfigError("give either --capacity-tokens, or --capacity with --model")
     if model is None and (capacity is not None or dtype is not None or tp != 1):
         raise ConfigError("--capacity, --dtype and --tp need --model, to turn bytes into tokens")
-    capacity_bytes = None if capacity is None else _size("--capacity", capacity)
+    capacity_bytes = None if capacity is None else size_option("--capacity", capacity)
     speeds = _speeds(prefill_speed, link_speed)
     if plot_path:
         check_plot(plot_path)
@@ -148,7 +148,7 @@ def _speeds(prefill_speed: float | None, link_speed: str | None) -> Speeds:
         size = link_speed.strip().removesuffix("/s")
         if size.endswith(("b", "bps", "bit")):
             raise ConfigError("--link-speed is in bytes a second, not bits: 100 Gb/s is 12.5GB")
-        speeds = replace(speeds, link_bytes_per_s=_size("--link-speed", size))
+        speeds = replace(speeds, link_bytes_per_s=size_option("--link-speed", size))
     return speeds
 
 
@@ -157,7 +157,7 @@ def _sizing(model: str, dtype: str | None, tp: int, trace: Trace) -> Callable[[i
     spec = ModelSpec.from_hf(model, dtype=dtype, read_weights=False)
     groups = [group.for_rank(tp) for group in spec.groups]
     blocks = max(1, round(statistics.fmean(len(each.blocks) for each in trace.arrivals)))
-    return lambda size: _tokens_that_fit(groups, spec.dtype, size, trace.block_tokens, blocks)
+    return lambda size: tokens_that_fit(groups, spec.dtype, size, trace.block_tokens, blocks)
 
 
 def _point(trace: Trace, setup: Setup, advance: Callable[[], None]) -> dict[str, Any]:

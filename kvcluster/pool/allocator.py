@@ -1,5 +1,6 @@
 """Hands out a pool's pages. It touches no bytes."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NewType
 
@@ -40,7 +41,7 @@ class Allocator:
         self._placement = Placement(self._chain, geometry.floor_bytes, geometry.total_bytes)
         # A place is a page and its band in one integer, which takes less memory than a pair.
         self._places: dict[Handle, int] = {}
-        self._handles: dict[int, Handle] = {}
+        self._handles = {grid: array("q", [0]) * grid.stop for grid in self._grids}  # by page
         self._last_unpinned = {grid: grid.start for grid in self._grids}
         self._generation = 0
 
@@ -65,7 +66,7 @@ class Allocator:
 
     def free(self, handle: Handle) -> None:
         grid, page = self._find(handle)
-        del self._handles[self._places.pop(handle)]
+        del self._places[handle]
         grid.release(page)
         self.used_bytes -= grid.page_bytes
 
@@ -104,7 +105,7 @@ class Allocator:
         rules = {
             "pages are disjoint and in bounds": all(map(int.__le__, stops, starts)),
             "used bytes are counted": self.used_bytes == sum(size for _, size in pages),
-            "handles match pages": self._handles == {p: h for h, p in self._places.items()},
+            "handles match pages": all(self._handle_at(*self._find(h)) == h for h in self._places),
             "no page has leaked": len(pages) == sum(g.unused.bits.count(0) for g in self._grids),
             "live pages are taken": not any(
                 grid.unused.bits[page] for grid, page in map(self._find, self._places)
@@ -135,15 +136,15 @@ class Allocator:
         sized = ((each, each.grid.page_bytes) for each in stage)
         self._move([PageMove(r.source * size, r.destination * size, size) for r, size in sized])
         for grid, source, destination, _ in stage:
-            self._record(self._handles.pop(self._place(grid, source)), grid, destination)
+            self._record(self._handle_at(grid, source), grid, destination)
             self.moved_bytes += grid.page_bytes
 
     def _record(self, handle: Handle, grid: Grid, page: int) -> None:
-        place = self._places[handle] = self._place(grid, page)
-        self._handles[place] = handle
+        self._places[handle] = page * len(self._chain) + grid.position
+        self._handles[grid][page] = handle
 
-    def _place(self, grid: Grid, page: int) -> int:
-        return page * len(self._chain) + grid.position
+    def _handle_at(self, grid: Grid, page: int) -> Handle:
+        return Handle(self._handles[grid][page])
 
     def _find(self, handle: Handle) -> tuple[Grid, int]:
         try:

@@ -34,7 +34,8 @@ def test_two_ranks_on_the_other_node_reuse_a_prefix(two_nodes, start, llama):
 def test_the_other_node_resumes(two_nodes, start, tmp_path, kind, pages):
     model = write_model(tmp_path, kind)
     with two_nodes() as cluster:
-        a, b = start(model, "a", 0), start(model, "b", 1)
+        settings = {"prefix_cache_retention_interval": 4 * BLOCK} if pages == "state" else {}
+        a, b = start(model, "a", 0, settings), start(model, "b", 1, settings)
         a.await_attachment(cluster), b.await_attachment(cluster)
         prompt = fresh_prompt(7 * BLOCK + 5)
         cold, own, other = a.ask(prompt, max_tokens=BLOCK), a.ask(prompt), b.ask(prompt)
