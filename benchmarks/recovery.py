@@ -1,4 +1,7 @@
-"""How long each fault lasts with the default timeouts. Run as `python -m benchmarks.recovery`."""
+"""How long each fault lasts with the default timeouts.
+
+Run it as `python -m benchmarks.recovery --rounds 3`.
+"""
 
 import logging
 import time
