@@ -18,6 +18,7 @@ from kvcluster.shard.shard import Shard
 from kvcluster.store.invalidation import Selector
 from kvcluster.store.spilling import Spill
 from kvcluster_actors.calls import call, find_actor
+from kvcluster_actors.monitors import ShardMonitor
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
 
 
@@ -25,6 +26,7 @@ from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
 class ShardState:
     geometry: Geometry | None
     index_failure: str | None
+    incarnation: bytes
 
 
 class ShardActor:
@@ -36,9 +38,11 @@ class ShardActor:
         self._lock = threading.Lock()
         self._shard: Shard | None = None
         self._peers: dict[str, tuple[bytes, Any]] = {}
+        self._monitor: ShardMonitor | None = None
 
     def __repr__(self) -> str:
-        return f"{self._config.name}/{self._placement.name}"
+        name, gpu = f"{self._config.name}/{self._placement.name}", self._placement.gpu
+        return f"{name} ({gpu[:12]})" if gpu else name
 
     def ensure_started(self, geometry: Geometry | None) -> ShardState:
         """The supervisor calls this every heartbeat, which also retries a failed allocation."""
@@ -48,12 +52,19 @@ class ShardActor:
                 self._shard = Shard(
                     self._config, self._placement, host, self._control, self._find_peer, self._agree
                 )
+                self._monitor = ShardMonitor(self._config.name, self._shard, self)
             if geometry:
                 self._shard.adopt(geometry)
-            return ShardState(self._shard.contents.geometry, self._shard.publisher.failure)
+            return ShardState(
+                self._shard.contents.geometry,
+                self._shard.publisher.failure,
+                self._shard.incarnation,
+            )
 
     def stop(self) -> None:
         with self._lock:
+            if self._monitor:
+                self._monitor.close()
             if self._shard:
                 self._shard.close()
                 self._shard = None

@@ -19,6 +19,7 @@ from kvcluster.shard.placement import Node, number_nodes, place, select_nodes
 from kvcluster.store.invalidation import Selector
 from kvcluster_actors.calls import find_actor, result
 from kvcluster_actors.invalidating import invalidate
+from kvcluster_actors.monitors import SupervisorMonitor
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of, shard_actor_names
 from kvcluster_actors.nodes import gpus_of, live_nodes, options_on, pinned_to
 from kvcluster_actors.shard import ShardActor
@@ -53,6 +54,7 @@ class Supervisor:
         self._gpus: dict[str, list[str]] = {}
         self._checks: dict[str, Any] = {}  # each shard's unanswered call
         self._silences = Silences(config.timeouts)
+        self._monitor = SupervisorMonitor(config.name)
         self._progress = Progress({"the supervisor": "starting"}, {})
         self._heard_from_all = threading.Event()
         self._stopping = threading.Event()
@@ -108,6 +110,7 @@ class Supervisor:
             for name in progress.failures.keys() - self._progress.failures.keys():
                 logger.warning("%s: %s", name, progress.failures[name])
             self._progress = progress
+            self._monitor.end_round(progress.waiting, progress.failures)
             heartbeat_s = self._config.timeouts.heartbeat_s
             self._stopping.wait(heartbeat_s / 4 if progress.waiting else heartbeat_s)
 
@@ -185,6 +188,7 @@ class Supervisor:
                 self._silences.end(placement.actor_name, answered=False)
                 continue
             self._silences.end(placement.actor_name, answered=True)
+            self._monitor.hear(placement.actor_name, placement.name, state.incarnation)
             with self._lock:
                 self._geometry = self._geometry or state.geometry
             if state.index_failure:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kvcluster.client.layer_load import LayerLoad
 from kvcluster.client.pages import Copy, Port
 from kvcluster.client.session import Session
-from kvcluster.errors import KVClusterError, MismatchError
+from kvcluster.errors import KVClusterError, MismatchError, UnavailableError
 from kvcluster.pool.parts import Part
 from kvcluster.shard.api import Held
 from kvcluster.store.hits import needed
@@ -31,6 +31,9 @@ class Hit:
         self._held = held
         self._lease = lease if held.num_blocks else None
         self._layer_load: LayerLoad | None = None
+        self._skipped_blocks = 0
+        self._copied_tokens: int | None = None
+        self._failure: str | None = None
 
     def empty_kv(self) -> Layers:
         """Tensors that just fit the hit. A window's hold only the blocks that it needs."""
@@ -81,6 +84,7 @@ class Hit:
         num_blocks, layout = self._held.num_blocks, self._port.layout
         if all(part.tail is None for part in layout.parts):
             num_blocks = min(num_blocks, kv.room() or 0)
+        self._skipped_blocks = min(start // self._port.span, num_blocks)
         targets = kv.at(num_blocks * layout.block_size)
         rows = zip(layout.parts, targets, self._held.offsets, strict=True)
         return num_blocks, [_copy_of(*row, start // self._port.span, num_blocks) for row in rows]
@@ -98,12 +102,15 @@ class Hit:
             )
         except Exception as error:
             self._port.count_failure("failed_loads", error)
+            self._failure = "shard" if isinstance(error, UnavailableError) else "copy"
             self._release()
             return False
         if not valid:
             counters.add("failed_loads.lease")
+            self._failure = "lease"
         elif completed_blocks:
             counters.add("loaded_tokens", completed_blocks * self._port.span)
+            self._copied_tokens = (completed_blocks - self._skipped_blocks) * self._port.span
         return valid
 
     def _release(self) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Self
 
@@ -13,6 +13,7 @@ from kvcluster.client.prefill_timer import PrefillTimer
 from kvcluster.client.save_plan import SavePlan
 from kvcluster.client.saving import Saving
 from kvcluster.client.session import SessionKeeper
+from kvcluster.client.tally import Tally
 from kvcluster.errors import KVClusterError, MismatchError, RequestHashError
 from kvcluster.index.records import ShardRecord
 from kvcluster.keys.hasher import BlockHasher, BlockHashes
@@ -56,6 +57,10 @@ class Worker:
         self._hasher = BlockHasher(self._namespace)
         self._sessions = SessionKeeper(shard, attachment)
         self._prefill = PrefillTimer(self._sessions)
+        period_s = shard.read_timeouts().heartbeat_s
+        self._tally = Tally(
+            self._sessions, self._counters, self._layout, attachment.rank.rank, period_s
+        )
 
     def save(
         self,
@@ -154,6 +159,7 @@ class Worker:
     def close(self) -> None:
         """Leaves the registry and unmaps the pool. What it saved stays."""
         self._prefill.close()
+        self._tally.close()
         self._sessions.close()
 
     def __enter__(self) -> Self:
@@ -161,6 +167,10 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _add_counts(self, counts: Mapping[str, int]) -> None:
+        """An adapter's own counts since its last call, for the metrics. Only rank 0's count."""
+        self._tally.add(counts)
 
     def _is_serving(self) -> bool:
         try:
@@ -178,8 +188,8 @@ class Worker:
         began_at = time.monotonic()
         self._counters.add("loads")
         with contextlib.ExitStack() as stack:
-            held, lease = Held(), None
-            hashes = self._hash(request)
+            held, lease, failure = Held(), None, None
+            hashes = self._hash(request, is_load=True)
             num_blocks = hashes.num_loadable_blocks if hashes else 0
             if max_tokens is not None:
                 num_blocks = min(num_blocks, max_tokens // self._span)
@@ -193,6 +203,7 @@ class Worker:
                     held = session.slow_calls.hold(session.id, lease.number, chain)
                 except KVClusterError as error:
                     self._port.count_failure("failed_loads", error)
+                    failure = "shard"
             if held.failure:
                 self._counters.add(f"failed_pulls.{held.failure}")
             self._counters.add("declined_tokens", held.declined_blocks * self._span)
@@ -200,6 +211,8 @@ class Worker:
                 self._counters.add(f"pulled_bytes.{transport}", num_bytes)
             boundaries = self._boundaries(hashes, held.shared_blocks) if hashes else []
             hit = Hit(self._port, held, lease, boundaries)
+            if hashes:
+                stack.callback(self._tally.note_load, hashes, held, hit, failure)
             stack.callback(hit._close)
             yield hit
 
@@ -241,11 +254,13 @@ class Worker:
             yield
             saving._commit()
 
-    def _hash(self, request: Request) -> BlockHashes | None:
+    def _hash(self, request: Request, *, is_load: bool = False) -> BlockHashes | None:
         try:
             return self._hasher.hash(request)
         except RequestHashError as error:
             self._counters.add(f"uncacheable.{error.reason}")
+            if is_load:
+                self._tally.note_uncacheable(error.reason)
             return None
 
     def _chain(

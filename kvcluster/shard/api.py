@@ -76,6 +76,9 @@ class EngineApi(Protocol):
     def beat(self, session: bytes, held: list[int], next_lease: int) -> None:
         """Keeps the rank registered, and frees its leases below `next_lease` not in `held`."""
 
+    def count(self, session: bytes, totals: dict[str, int]) -> None:
+        """What the rank has counted during this session, for the shard's metrics."""
+
     def prefills_at(self, session: bytes, tokens_per_s: float) -> None: ...
 
     def hold(self, session: bytes, lease: int, chain: Chain) -> Held:

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -69,12 +70,14 @@ class Promoter:
             return Promoted(failure="invalidated" if reserved is None else "pool_full")
         fitting = keys[: len(reserved)]
         source = contents.extents(fitting, offsets[: len(fitting)])
+        started = time.monotonic()
         try:
             self._memory.promote(source, contents.extents(fitting, reserved.values()))
         except Exception as error:
             self._counters.add("failed_promotions")
             logger.warning("a copy from the host tier failed: %s", one_line(error))
             return Promoted(failure="host")
+        self._counters.time("host", time.monotonic() - started)
         with contents as pool:
             if not host.release(lease_id):
                 return Promoted(failure="invalidated")

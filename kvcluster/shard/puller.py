@@ -263,6 +263,7 @@ class Puller:
                 self._gauges.observe(move.owner, num_bytes, seconds)  # at best
             self._give_up(lease_id, move.peer, move.ticket)
             raise
+        self._counters.time(transport, time.monotonic() - started)
         if move.below is None:  # no load goes that way
             self._gauges.observe(move.owner, num_bytes, time.monotonic() - started)
         return transport

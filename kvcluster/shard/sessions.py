@@ -10,6 +10,7 @@ from functools import partial
 from kvcluster.config.urls import redact
 from kvcluster.errors import UnavailableError
 from kvcluster.index.records import Geometry, Profile, RankRecord
+from kvcluster.metrics.engine_counts import EngineCounts
 from kvcluster.shard.api import Attachment, Chain, Held, Reserved
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.gauges import Gauges
@@ -98,6 +99,7 @@ class EngineService:
         self._lease_s = lease_s
         self._index_url = index_url
         self._gauges = gauges
+        self.counts = EngineCounts()
 
     def index_url(self) -> str | None:
         return self._index_url if self._index_url == redact(self._index_url) else None
@@ -119,6 +121,7 @@ class EngineService:
 
     def detach(self, session: bytes) -> None:
         if self._roster.remove(session):
+            self.counts.forget(session)
             self._gauges.keep_only({rank.worker for rank in self._roster.live_ranks()})
             self._publisher.sync(wait=True, record_changed=True)
 
@@ -132,6 +135,10 @@ class EngineService:
         self._roster.hear(session)
         with self._contents as store:
             store.keep_only(session, set(held), next_lease)
+
+    def count(self, session: bytes, totals: dict[str, int]) -> None:
+        self._roster.hear(session)
+        self.counts.update(session, totals)
 
     def prefills_at(self, session: bytes, tokens_per_s: float) -> None:
         worker, speeds = self._roster.hear(session).rank.worker, self._gauges.prefill

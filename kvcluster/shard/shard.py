@@ -117,6 +117,7 @@ class Shard:
                 config.redis_url,
                 gauges,
             )
+            self.engine_counts, self.take_transfer_times = engines.counts, counters.take_times
             stack.callback(serve(self._socket, EngineApi, engines).close)
             stack.callback(
                 export_pool(self._socket, memory, placement.gpu, incarnation, engines.exited).close
@@ -134,6 +135,10 @@ class Shard:
             threading.Thread(target=self._tidy, name="kvcluster-tidy", daemon=True).start()
             stack.callback(self._stopped.set)
             self.close = stack.pop_all().close
+
+    @property
+    def incarnation(self) -> bytes:
+        return self._incarnation
 
     def adopt(self, geometry: Geometry) -> None:
         if self.contents.geometry is None:

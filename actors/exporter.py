@@ -1,0 +1,48 @@
+"""Hands metrics to Ray, whose agent on each node serves them to Prometheus."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ray.util import metrics
+
+from kvcluster.metrics.catalogue import SECONDS_BUCKETS, Metric, Series
+
+# Ray refuses to add 0 to a counter. This creates its series, and is lost in any later sum.
+_NOTHING = sys.float_info.min
+
+
+class Exporter:
+    """For one thread."""
+
+    def __init__(self, exported: Iterable[Metric], **labels: str) -> None:
+        self._labels = labels
+        self._instruments = {metric: self._instrument(metric) for metric in exported}
+        self._totals: dict[Series, int] = {}
+        for metric in self._instruments:
+            if metric.kind == "counter":
+                values = [(each,) for each in metric.expected] if metric.labels else [()]
+                self.export({(metric, each): 0 for each in values})
+
+    def export(self, values: Mapping[Series, int]) -> None:
+        """Takes each counter's total so far, and each gauge's value."""
+        for series, value in values.items():
+            instrument, tags = self._instruments[series[0]], self._tags(series)
+            if series[0].kind == "gauge":
+                instrument.set(value, tags)
+            elif value > self._totals.get(series, -1):
+                instrument.inc(value - self._totals.get(series, 0) or _NOTHING, tags)
+                self._totals[series] = value
+
+    def observe(self, series: Series, seconds: float) -> None:
+        self._instruments[series[0]].observe(seconds, self._tags(series))
+
+    def _tags(self, series: Series) -> dict[str, str]:
+        return self._labels | dict(zip(series[0].labels, series[1], strict=True))
+
+    def _instrument(self, metric: Metric) -> Any:
+        name, keys = f"kvcluster_{metric.name}", (*self._labels, *metric.labels)
+        if metric.kind == "histogram":
+            return metrics.Histogram(name, metric.meaning, list(SECONDS_BUCKETS), keys)
+        kind = metrics.Counter if metric.kind == "counter" else metrics.Gauge
+        return kind(name, metric.meaning, keys)
