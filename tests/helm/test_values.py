@@ -148,6 +148,8 @@ def test_strangers_reach_only_the_ports_that_are_theirs():
 def test_monitoring_is_optional_and_ships_the_files_unchanged():
     assert not {"PodMonitor", "PrometheusRule"} & {each["kind"] for each in Release().objects}
     release = Release(MONITORED)
+    (endpoint,) = release.one("PodMonitor")["spec"]["podMetricsEndpoints"]
+    assert endpoint["authorization"] == {"credentials": {"name": "kv", "key": "auth_token"}}
     assert release.one("PrometheusRule")["spec"] == yaml.safe_load(
         (CHART / "files/alerts.yaml").read_text()
     )

@@ -12,6 +12,11 @@ spec:
   podMetricsEndpoints:
     # KubeRay adds this port to the head and the workers.
     - port: metrics
+      # With token authentication, Ray guards its metrics too.
+      authorization:
+        credentials:
+          name: {{ .Values.rayTokenSecret | default .Release.Name | toJson }}
+          key: auth_token
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---
