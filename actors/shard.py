@@ -1,5 +1,6 @@
 """The shard actor."""
 
+import ctypes
 import threading
 import time
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from kvcluster.store.spilling import Spill
 from kvcluster_actors.calls import call, find_actor
 from kvcluster_actors.monitors import ShardMonitor
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
+
+_LIBC = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class ShardActor:
 
     def ensure_started(self, geometry: Geometry | None) -> ShardState:
         """The supervisor calls this every heartbeat, which also retries a failed allocation."""
+        _trim_heap()
         with self._lock:
             if self._shard is None:
                 host = ray.util.get_node_ip_address()
@@ -130,3 +134,9 @@ class ShardActor:
         supervisor = find_actor(SUPERVISOR_NAME, namespace_of(self._config.name), deadline)
         chosen: Geometry = call(supervisor, deadline, "agree", proposed)
         return chosen
+
+
+def _trim_heap() -> None:
+    """glibc keeps what each of our many threads frees, so memory would creep up for minutes."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
