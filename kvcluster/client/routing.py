@@ -19,7 +19,7 @@ from kvcluster.metrics.counters import Counters
 from kvcluster.routing.cost import Candidate, Prefix
 from kvcluster.routing.recent import sample_blocks
 from kvcluster.routing.router import Router
-from kvcluster.routing.speeds import Speeds
+from kvcluster.routing.speeds import Speeds, levelled
 from kvcluster.shard.gauges import MIN_TIMED_BYTES, pull_seconds
 
 
@@ -194,6 +194,7 @@ def _eligible(members: Members, names: frozenset[str] | None) -> list[WorkerReco
 def _prefill_speeds(members: Members, workers: list[WorkerRecord]) -> dict[str, Speeds]:
     """A worker that has not been timed is taken to be like those that have."""
     known = {each.name: speed for each in workers if (speed := members.prefill_speed(each.name))}
+    known = levelled(known)
     usual = geometric_mean(known.values()) if known else Speeds().prefill_tokens_per_s
     return {w.name: Speeds(prefill_tokens_per_s=known.get(w.name, usual)) for w in workers}
 

@@ -2,10 +2,12 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from statistics import geometric_mean
 
 _MIN_WEIGHT = 0.3
+_NOISE = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,21 @@ class Speeds:
 def should_pull(num_tokens: int, num_bytes: float, speeds: Speeds) -> bool:
     """Whether fetching `num_bytes` from a peer beats computing the `num_tokens` they stand for."""
     return num_bytes / speeds.link_bytes_per_s < num_tokens / speeds.prefill_tokens_per_s
+
+
+def levelled(speeds: Mapping[str, float]) -> dict[str, float]:
+    """Workers with no wide gap between their measured speeds all get their mean.
+
+    A measurement varies with the prompts and batches that a worker happened to get. Taken as it
+    is, it would draw requests away from their pages, and starve a worker that was once timed slow.
+    """
+    groups: list[list[str]] = []
+    for name in sorted(speeds, key=speeds.__getitem__):
+        if not groups or speeds[name] > _NOISE * speeds[groups[-1][-1]]:
+            groups.append([])
+        groups[-1].append(name)
+    means = ((group, geometric_mean(speeds[name] for name in group)) for group in groups)
+    return {name: mean for group, mean in means for name in group}
 
 
 class SpeedEstimator:

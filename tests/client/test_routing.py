@@ -53,6 +53,17 @@ def test_the_holder_comes_first_until_its_queue_costs_more_than_a_pull(start):
     assert shards.route(request, candidates=[]) == []
 
 
+@pytest.mark.parametrize(("others_speed", "best"), [(180, "b"), (1000, "a")])
+def test_only_a_much_faster_worker_draws_a_turn_from_its_holder(start, others_speed, best):
+    shards, (a, b, _) = three(start)
+    request, _ = saved_prompt(b, 8)
+    a.report_prefill(others_speed, 1.0), b.report_prefill(100, 1.0)
+    eventually(lambda: all(map(shards._directory.refresh().prefill_speed, "ab")))
+    turn = Request([*request.tokens, *[7] * 50], salt=request.salt)
+    routes = shards.route(turn, candidates=["a", "b"])
+    assert (routes[0].worker, by_name(routes)) == (best, [("a", 0, 128, 51), ("b", 128, 0, 51)])
+
+
 def test_a_prefix_in_the_host_tier_costs_more_than_in_the_pool(start):
     shards, (a, b, _) = three(start, pool_bytes=room_for(10), host_bytes=room_for(40))
     request, kv = saved_prompt(a, 8)

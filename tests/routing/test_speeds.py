@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from kvcluster.routing.speeds import SpeedEstimator, Speeds, should_pull
+from kvcluster.routing.speeds import SpeedEstimator, Speeds, levelled, should_pull
 from tests.builders import Clock
 
 
@@ -10,6 +10,11 @@ from tests.builders import Clock
 def test_a_gigabyte_is_pulled_only_if_it_beats_the_prefill(link, pulls):
     speeds = Speeds(prefill_tokens_per_s=32_000, link_bytes_per_s=link)
     assert should_pull(8192, 1 << 30, speeds) is pulls
+
+
+def test_speeds_differ_only_across_a_wide_gap():
+    speeds = levelled({"a": 9000, "slow": 1000, "b": 4000, "c": 6000})
+    assert speeds == pytest.approx({"a": 6000, "b": 6000, "c": 6000, "slow": 1000})
 
 
 def test_the_first_real_sample_replaces_the_default():
