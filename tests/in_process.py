@@ -90,7 +90,8 @@ class InProcessCluster(Cluster):
         return proxy(PeerApi, partial(self._call, record.placement.node))
 
     def _call(self, node, method, *arguments):
-        self.before_peer_call(method, *arguments)
+        if method != "report":  # every heartbeat brings some, at no exact point
+            self.before_peer_call(method, *arguments)
         if node not in self.shards:
             raise UnavailableError("the actor is dead")
         return getattr(self.shards[node].peer_api, method)(*arguments)

@@ -119,8 +119,6 @@ class ShardRecord:
     pull: str = "auto"
     """The config's `cache.pull`."""
     stats: ShardStats | None
-    report: bytes = b""
-    """The room that it offers its peers, as `Sharing.report` encodes it."""
 
     @property
     def name(self) -> str:
@@ -135,7 +133,7 @@ class ShardRecord:
 
     def fingerprint(self) -> str:
         """Changes when a cached registry would mislead, and not with the stats."""
-        return xxhash.xxh3_64_hexdigest(msgspec.json.encode(replace(self, stats=None, report=b"")))
+        return xxhash.xxh3_64_hexdigest(msgspec.json.encode(replace(self, stats=None)))
 
 
 @dataclass(frozen=True)

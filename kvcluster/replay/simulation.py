@@ -1,7 +1,7 @@
 """Runs a trace through the product's stores, policy, spill planner and router, with no bytes.
 
 This file stands in for the index and the wires. A request loads and saves at its timestamp, and
-shards know each other only by their last heartbeat's report.
+shards know each other only by the reports that they last asked for.
 """
 
 import math
@@ -20,7 +20,7 @@ from kvcluster.routing.router import Router
 from kvcluster.routing.speeds import should_pull
 from kvcluster.store.eviction import make_policy
 from kvcluster.store.records import LeaseId, Origin
-from kvcluster.store.spilling import Spills
+from kvcluster.store.spilling import Report, Spills, news_span_s, whom_to_ask
 from kvcluster.store.store import Store
 
 _HEARTBEAT_S = 1.0
@@ -54,6 +54,8 @@ class Simulation:
             for _ in range(setup.workers)
         ]
         self._spills = [Spills(store, self._clock) for store in self.stores]
+        self._num_beats = 0
+        self._heard: list[dict[bytes, Report]] = [{} for _ in self.stores]
         self._router = Router(self._clock)
         self._holders: dict[bytes, int] = {}
         """The index: a bit for each worker."""
@@ -81,10 +83,15 @@ class Simulation:
         return self._now
 
     def _beat(self) -> None:
-        self._beat_at = self._now
-        reports = {b"%d" % n: spills.report() for n, spills in enumerate(self._spills)}
-        for n, spills in enumerate(self._spills):
-            spills.hear({peer: each for peer, each in reports.items() if int(peer) != n})
+        self._beat_at, self._num_beats = self._now, self._num_beats + 1
+        span_s = news_span_s(len(self.stores), _HEARTBEAT_S)
+        reports = {
+            b"%d" % n: self._spills[n].report(store.policy.news(span_s))
+            for n, store in enumerate(self.stores)
+        }
+        for own, spills, heard in zip(reports, self._spills, self._heard, strict=True):
+            heard |= {peer: reports[peer] for peer in whom_to_ask(own, reports, self._num_beats)}
+            spills.hear({peer: heard[peer] for peer in reports if peer in heard})
 
     def _route(self, arrival: Arrival, keys: Sequence[bytes], holders: Sequence[int]) -> int:
         setup, size = self._setup, self._trace.block_tokens

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -88,4 +89,5 @@ def generate(kind: str, count: int = 6000, seed: int = 0) -> list[dict[str, Any]
 if __name__ == "__main__":
     if len(sys.argv) != 2 or sys.argv[1] not in KINDS:
         sys.exit(f"name one kind of traffic: {', '.join(KINDS)}")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as in a pipe to `head`
     print("\n".join(map(json.dumps, generate(sys.argv[1]))))

@@ -113,7 +113,7 @@ class Taken:
     has: list[bool]
     """For each page of a spill, whether the taker now has it, or with a pin, has pinned it."""
     report: bytes
-    """Newer than the registry's, which may still offer the room that this spill took."""
+    """Newer than the giver's last, which may still offer the room that this spill took."""
 
 
 class PeerApi(LinkPeer, Protocol):
@@ -137,7 +137,7 @@ class PeerApi(LinkPeer, Protocol):
         """The caller has pulled these and keeps them, so they may be spare here."""
 
     def report(self) -> bytes:
-        """`ShardRecord.report`, as it is now."""
+        """Its room and its news, as `Sharing.report` encodes them."""
 
     def take(self, giver: ShardRecord, spill: Spill, pin: Pin | None) -> Taken:
         """Pulls as much of it as is worth more than what it would evict."""

@@ -170,7 +170,6 @@ class Shard:
             draining=self.contents.is_draining,
             pull=self._config.cache.pull,
             stats=self._stats(),
-            report=self._sharing.report(),
         )
 
     def _stats(self) -> ShardStats:

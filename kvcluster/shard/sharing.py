@@ -1,10 +1,11 @@
 """This shard's part in the one logical cache: what it tells its peers, gives them and takes."""
 
 import contextlib
+import itertools
 import logging
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from msgspec import msgpack
@@ -20,7 +21,7 @@ from kvcluster.shard.orders import Pin
 from kvcluster.shard.pins import Pins
 from kvcluster.shard.publisher import Publisher
 from kvcluster.shard.puller import PeerFinder, Puller
-from kvcluster.store.spilling import Report, Spill
+from kvcluster.store.spilling import Report, Spill, news_span_s, whom_to_ask
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Sharing:
     ) -> None:
         self._incarnation = incarnation
         self._spills_on = config.cache.spill
+        self._listens = config.cache.spill or config.cache.eviction != "lru"
         self._timeouts = config.timeouts
         self._contents = contents
         self._directory = directory
@@ -53,24 +55,27 @@ class Sharing:
         self._publisher: Publisher | None = None
         self._peers: dict[bytes, ShardRecord] = {}
         self._reports: dict[bytes, Report] = {}
-        self._closed = False
+        self._closed = threading.Event()
 
     def start(self, publisher: Publisher) -> None:
         self._publisher = publisher
-        threading.Thread(target=self._run, name="kvcluster-spill", daemon=True).start()
+        # Apart, so that a frozen peer's silence delays no spill to the others.
+        if self._listens:
+            threading.Thread(target=self._listen, name="kvcluster-hear", daemon=True).start()
+        if self._spills_on:
+            threading.Thread(target=self._run, name="kvcluster-spill", daemon=True).start()
 
     def close(self) -> None:
-        self._closed = True
+        self._closed.set()
         self._contents.filled.set()
 
     def report(self) -> bytes:
         """Empty from a shard that takes nothing. MessagePack, since JSON has no infinity."""
         if self._contents.geometry is None or self._contents.is_draining:
             return b""
-        with self._contents as pool:
-            report = self._contents.spills[-1].report()
-            if len(self._contents.stores) > 1:  # it is the pool's policy that sees requests
-                report = replace(report, news=pool.policy.news())
+        span_s = news_span_s(len(self._peers), self._timeouts.heartbeat_s)
+        with self._contents as pool:  # it is the pool's policy that sees requests
+            report = self._contents.spills[-1].report(pool.policy.news(span_s))
         return msgpack.encode(report)
 
     def stored(self, incarnation: bytes, keys: list[bytes]) -> None:
@@ -97,75 +102,87 @@ class Sharing:
         except (KVClusterError, KeyError) as error:
             self._counters.add("failed_spills")
             logger.warning("a spill failed: %s", one_line(error))
-            self._hear({k: v for k, v in self._reports.items() if k != spill.peer})
+            self._hear({spill.peer: None})
             return []
         taken = [key for key, there in zip(spill.keys, answer.has, strict=True) if there]
         with self._contents:
             for store in self._contents.stores:
                 store.mark_spare(taken)
-            if answer.report:
-                self._hear(self._reports | {spill.peer: _REPORT.decode(answer.report)})
+            self._hear({spill.peer: _decoded(answer.report)})
         return taken
 
     def ask_peers(self, leaving: Collection[bytes]) -> dict[bytes, Report]:
-        """Hears from the peers themselves, for a drain, which cannot wait for heartbeats."""
+        """Hears from all who stay, for a drain, which cannot wait for their turns."""
         with contextlib.suppress(UnavailableError):
             self._directory.refresh()
         self._peers = self._directory.last_known().shards
-        reports = {}
-        for incarnation, peer in self._peers.items():
-            if incarnation != self._incarnation and incarnation not in leaving:
-                deadline = time.monotonic() + self._timeouts.call_s
-                with contextlib.suppress(KVClusterError):
-                    if report := self._find_peer(peer, deadline).report():
-                        reports[incarnation] = _REPORT.decode(report)
-        self._hear(reports)
-        return reports
+        gone = {self._incarnation, *leaving}
+        self._hear({each: None if each in gone else self._ask(each) for each in self._peers})
+        return self._reports
+
+    def _listen(self) -> None:
+        for beat in itertools.count():
+            try:
+                self._listen_once(beat)
+            except Exception:  # this thread must outlive any one failure
+                if not self._closed.is_set():
+                    logger.exception("hearing from peers failed")
+            if self._closed.wait(self._timeouts.heartbeat_s):
+                return
+
+    def _listen_once(self, beat: int) -> None:
+        if self._contents.geometry is None or self._contents.is_draining:
+            return
+        with contextlib.suppress(UnavailableError):  # the publisher reports the index's failures
+            self._peers = self._directory.probe([])[0].shards
+        asked = whom_to_ask(self._incarnation, self._peers, beat)
+        answers = {each: self._ask(each) for each in asked}
+        with self._contents:
+            if not self._contents.is_draining:  # or it would offer the drain those that leave too
+                self._hear(answers)
+        self._contents.filled.set()
+
+    def _ask(self, incarnation: bytes) -> Report | None:
+        deadline = time.monotonic() + self._timeouts.call_s
+        try:
+            return _decoded(self._find_peer(self._peers[incarnation], deadline).report())
+        except (KVClusterError, KeyError):
+            return None
 
     def _run(self) -> None:
-        contents, next_hearing_at = self._contents, 0.0
-        while not self._closed:
-            contents.filled.wait(next_hearing_at - time.monotonic())
-            contents.filled.clear()
-            if is_due := time.monotonic() >= next_hearing_at:
-                next_hearing_at = time.monotonic() + self._timeouts.heartbeat_s
-            if self._closed or contents.geometry is None or contents.is_draining:
-                continue
+        while not self._closed.is_set():
+            self._contents.filled.wait()
+            self._contents.filled.clear()
             try:
-                if is_due:
-                    self._read_registry()
                 self._spill()
             except Exception:  # this thread must outlive any one failure
-                if not self._closed:
+                if not self._closed.is_set():
                     logger.exception("spilling failed")
 
-    def _read_registry(self) -> None:
-        with contextlib.suppress(UnavailableError):  # the publisher reports the index's failures
-            self._peers = self._directory.refresh().shards
-            self._hear(
-                {
-                    incarnation: _REPORT.decode(peer.report)
-                    for incarnation, peer in self._peers.items()
-                    if peer.report and incarnation != self._incarnation
-                }
-            )
-
     def _spill(self) -> None:
-        while self._spills_on and not (self._closed or self._contents.is_draining):
-            with self._contents:
-                spill = self._contents.spills[-1].plan()
+        contents = self._contents
+        while contents.geometry and not (self._closed.is_set() or contents.is_draining):
+            with contents:
+                spill = contents.spills[-1].plan()
             if spill is None or not (taken := self.give(spill)):
                 return
-            self._counters.add("spilled_bytes", sum(map(self._contents.page_bytes, taken)))
+            self._counters.add("spilled_bytes", sum(map(contents.page_bytes, taken)))
 
-    def _hear(self, reports: dict[bytes, Report]) -> None:
+    def _hear(self, answers: Mapping[bytes, Report | None]) -> None:
+        """None is from a peer that takes nothing, or is silent."""
         with self._contents:
+            latest = {**self._reports, **answers}
             self._reports = {
                 peer: max(self._reports.get(peer, report), report, key=lambda each: each.number)
-                for peer, report in reports.items()
+                for peer, report in latest.items()
+                if report and peer in self._peers
             }
             for spills in self._contents.spills:
                 spills.hear(self._reports)
 
     def _own_record(self) -> ShardRecord:
-        return replace(self._peers[self._incarnation], report=b"", stats=None, ranks=(), stored=())
+        return replace(self._peers[self._incarnation], stats=None, ranks=(), stored=())
+
+
+def _decoded(report: bytes) -> Report | None:
+    return _REPORT.decode(report) if report else None

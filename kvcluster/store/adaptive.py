@@ -77,8 +77,8 @@ class Adaptive:
         # The save that usually follows can only add to it, so this is the least for a reuse.
         return min(self._granted_s[:_SHARES])
 
-    def news(self) -> bytes:
-        return self._history.news(self._clock())
+    def news(self, span_s: float) -> bytes:
+        return self._history.news(self._clock(), span_s)
 
     def hear(self, news: Sequence[bytes], capacity_pages: float) -> None:
         history, now = self._history, self._clock()

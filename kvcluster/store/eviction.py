@@ -23,8 +23,8 @@ class EvictionPolicy(Protocol):
     def loaded(self) -> float:
         """The seconds granted to a page that is read, or copied in without a worth."""
 
-    def news(self) -> bytes:
-        """What this shard saved lately, for its peers' policies."""
+    def news(self, span_s: float) -> bytes:
+        """What this shard saved in the last `span_s`, for its peers' policies."""
 
     def hear(self, news: Sequence[bytes], capacity_pages: float) -> None:
         """Peers' news, which may repeat, and how many pages they and this shard can hold."""
@@ -37,7 +37,7 @@ class LeastRecentlyUsed:
     def loaded(self) -> float:
         return 0.0
 
-    def news(self) -> bytes:
+    def news(self, span_s: float) -> bytes:
         return b""
 
     def hear(self, news: Sequence[bytes], capacity_pages: float) -> None:

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from kvcluster.store.retention import Floats
 
 _MAX_MARKS = 1 << 15
-_NEWS_S = 5.0  # several heartbeats, so that a peer may miss some
 _MAX_NEWS = 1024
 _MAX_SENDERS = 4096
 _HEADER = struct.Struct("<8sQ")  # the sender, and how many marks it has ever made
@@ -57,8 +56,8 @@ class History:
             self._own.append((now, mark))
         self._num_own += len(marks)
 
-    def news(self, now: float) -> bytes:
-        while self._own and self._own[0][0] < now - _NEWS_S:
+    def news(self, now: float, span_s: float) -> bytes:
+        while self._own and self._own[0][0] < now - span_s:
             self._own.popleft()
         items = (_ITEM.pack(now - at, *mark) for at, mark in self._own)
         return _HEADER.pack(self._sender, self._num_own) + b"".join(items)
@@ -79,7 +78,7 @@ class History:
             self._heard.popitem(last=False)
         items.sort(key=lambda item: -item[0])
         for age, name, pages, kind, uses, is_end in items:
-            if kind < num_kinds and 0 <= age <= 2 * _NEWS_S:
+            if kind < num_kinds and 0 <= age < math.inf:
                 self._record(now - age, name, pages, kind, uses, is_end)
 
     def samples(

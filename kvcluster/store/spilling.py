@@ -8,7 +8,8 @@ a peer offers room or colder pages. A shard with no engine has none, and only re
 
 A shard has one `Spills`, and calls it under the store's lock:
 
-    each heartbeat   publish `report()`, and pass the peers' latest reports to `hear`
+    each heartbeat   get a `report` from those that `whom_to_ask` names, and pass every peer's
+                     latest to `hear`
     after a save     while `spill := plan()`, have `spill.peer` fetch it:
       the peer         reserve(lease, spill.keys, origins, worths=spill.worths), copy, commit,
                        and answer with `has(spill.keys)`
@@ -21,7 +22,7 @@ prefix's new tail, and would otherwise evict the prefix from under it.
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -36,6 +37,24 @@ _MIN_GAIN = 0.5
 It is held twice until it is evicted, so among equally busy shards spilling would lose hits."""
 _HOT_S = 10.0
 _MAX_LENT = 1024
+_PEERS_PER_BEAT = 8
+_NEWS_ROUNDS = 5  # so that a peer may miss some
+
+
+def whom_to_ask(own: bytes, shards: Collection[bytes], beat: int) -> list[bytes]:
+    """A few of the others, in turn, so that a shard's traffic does not grow with the cluster.
+
+    Each starts after its own place in one order, which spreads the questions evenly too.
+    """
+    peers = sorted((each for each in shards if each != own), key=lambda each: (each < own, each))
+    count = min(len(peers), _PEERS_PER_BEAT)
+    return [peers[(beat * count + n) % len(peers)] for n in range(count)]
+
+
+def news_span_s(num_shards: int, heartbeat_s: float) -> float:
+    """How far back a report's news must reach, for peers that ask in turn."""
+    beats_per_round = max(1, math.ceil((num_shards - 1) / _PEERS_PER_BEAT))
+    return _NEWS_ROUNDS * beats_per_round * max(heartbeat_s, 1.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,8 +112,8 @@ class Spills:
         self._offers: dict[bytes, _Offer] = {}
         self._lent_at: OrderedDict[bytes, float] = OrderedDict()
 
-    def report(self) -> Report:
-        store, now = self._store, self._clock()
+    def report(self, news: bytes = b"") -> Report:
+        now = self._clock()
         room = self._room_bytes() - self._headroom_bytes()
         self._time_turnover(now)
         self._num_reports += 1
@@ -103,7 +122,7 @@ class Spills:
             capacity_pages=self._capacity_pages(),
             room_bytes=max(0, room),
             cold=tuple(self._cold_steps(max(0, -room), now)),
-            news=store.policy.news(),
+            news=news,
         )
 
     def hear(self, reports: Mapping[bytes, Report]) -> None:

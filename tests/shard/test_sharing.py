@@ -58,6 +58,16 @@ def test_shards_with_no_engine_add_their_capacity(start):
     assert checked_load(a, *prompts[0]) == 64
 
 
+def test_a_shard_hears_peers_in_turn_and_forgets_those_that_take_nothing(start, monkeypatch):
+    monkeypatch.setattr("kvcluster.store.spilling._PEERS_PER_BEAT", 1)
+    shards = start(nodes=4)
+    sharing = shards.shards[0]._sharing
+    eventually(lambda: len(sharing._reports) == 3)
+    shards.stop(1)
+    shards.drain(node=2)
+    eventually(lambda: list(sharing._reports) == [shards.shards[3].describe().incarnation])
+
+
 def test_a_host_tier_spills_into_the_peers_host_tier(start):
     shards = start(host_bytes=room_for(32))
     a = shards.attach("a", node=0)

@@ -22,7 +22,7 @@ def teach(policies, clock, returning_length, name="", num_rounds=400):
             policies[0].saved(chain(f"{name}{second}/{length}:", length), 0)
         if second >= 20:
             policies[-1].saved(chain(f"{name}{second - 20}/{returning_length}:", 17), 0)
-        news = [policy.news() for policy in policies]
+        news = [policy.news(5) for policy in policies]
         for policy in policies:
             policy.hear(news, 600)
 
