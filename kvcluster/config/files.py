@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from difflib import get_close_matches
+from difflib import SequenceMatcher
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,21 +12,41 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from kvcluster.config.overrides import KeyPath, read_overrides, variable_of, with_override
 from kvcluster.config.schema import Config
 from kvcluster.errors import ConfigError
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 MAX_CONFIG_BYTES = 64 << 10
 MAX_CONFIG_VALUES = 10_000
+_CLOSE_ENOUGH = 0.6
+_KEYS: list[KeyPath] = [
+    key
+    for name, field in Config.model_fields.items()
+    for key in (
+        [(name, inner) for inner in type(field.default).model_fields]
+        if isinstance(field.default, BaseModel)
+        else [(name,)]
+    )
+]
 
 
 def load_config(source: ConfigSource) -> Config:
-    """Raises `ConfigError` with one line that names the file, the key and the cause."""
+    """Raises `ConfigError` with one line that names the file, the key and the cause.
+
+    The environment overrides a file's keys. What a program passes is taken as it is.
+    """
     if isinstance(source, Config):
         return source
     if isinstance(source, Mapping):
         return _validate(source, "config")
-    return _validate(_read(Path(source)), os.fspath(source))
+    settings, overrides = _read(Path(source)), read_overrides(os.environ)
+    for path, value in overrides.items():
+        if path not in _KEYS:
+            hint = f"; did you mean {variable_of(close)}?" if (close := _closest(path)) else ""
+            raise ConfigError(f"{_printable(variable_of(path))} is no key of a config{hint}")
+        settings = with_override(settings, path, value)
+    return _validate(settings, " with ".join([os.fspath(source), *map(variable_of, overrides)]))
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
@@ -97,11 +117,27 @@ def _describe(problem: ErrorDetails) -> str:
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "extra_forbidden":
         message = "unknown key"
-        if close := get_close_matches(path[-1], _keys_of(path[:-1]), n=1):
-            message += f"; did you mean {close[0]}?"
+        if close := _closest(tuple(path)):
+            in_section = close[:-1] == tuple(path[:-1])
+            message += f"; did you mean {close[-1] if in_section else '.'.join(close)}?"
     elif problem["type"] == "model_type":
         message = f"expected a section with {', '.join(_keys_of(path))}"
     return _printable(f"{'.'.join(path)}: {message}" if path else message)
+
+
+def _closest(path: KeyPath) -> KeyPath | None:
+    """A key may be misspelt, in the wrong section, or joined to its section's name."""
+    dotted = ".".join(path).lower()
+    known = [*_KEYS, *dict.fromkeys(key[:1] for key in _KEYS if key[:1] != path[:-1])]
+
+    def likeness(key: KeyPath) -> tuple[float, bool]:
+        ratios = [SequenceMatcher(None, path[-1].lower(), key[-1]).ratio()]
+        if len(path) == 1:
+            ratios.append(SequenceMatcher(None, dotted, "_".join(key)).ratio())
+        return max(ratios), key[:-1] == path[:-1]
+
+    best = max((key for key in known if key != path), key=likeness)
+    return best if likeness(best)[0] >= _CLOSE_ENOUGH else None
 
 
 def _printable(text: str) -> str:

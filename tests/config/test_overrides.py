@@ -1,0 +1,68 @@
+import pytest
+
+from kvcluster.config.files import load_config
+from kvcluster.errors import ConfigError
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    def load(text="model: m\npool: {size: 2GiB, host_size: 8GiB, device: cpu}", **variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        (tmp_path / "config.yaml").write_text(text)
+        return load_config(tmp_path / "config.yaml")
+
+    return load
+
+
+def test_a_variable_replaces_one_key_of_a_file(load):
+    config = load(
+        KVCLUSTER__POOL__SIZE="1024",
+        KVCLUSTER__POOL__HOST_SIZE="",
+        KVCLUSTER__WEIGHTS="1.10",
+        KVCLUSTER__CACHE__SPILL="false",
+        KVCLUSTER__STAGE_LAYERS="[2, 3]",
+        KVCLUSTER__PLACEMENT__NODE_LABELS='{"Pool": "a"}',
+        KVCLUSTER_PORT="tcp://127.0.0.1:8265",  # Kubernetes sets these for a service
+        KVCLUSTER_NAME="other",
+    )
+    assert config.pool.model_dump() == {"size": 1024, "host_size": None, "device": "cpu"}
+    assert (config.name, config.weights, config.stage_layers) == ("default", "1.10", (2, 3))
+    assert (config.cache.spill, config.placement.node_labels) == (False, {"Pool": "a"})
+    assert load_config({}).pool.size == 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("KVCLUSTER__POOL__SISE", "1GB", "did you mean KVCLUSTER__POOL__SIZE?"),
+        ("KVCLUSTER__POOL_SIZE", "1GB", "did you mean KVCLUSTER__POOL__SIZE?"),
+        ("KVCLUSTER__REDIS_ULR", "redis://:hunter2@host", "did you mean KVCLUSTER__REDIS_URL?"),
+        ("KVCLUSTER__", "1", "KVCLUSTER__ is no key of a config"),
+        ("KVCLUSTER__POOL__SIZE", "big", "with KVCLUSTER__POOL__SIZE: pool.size: 'big' is not"),
+        ("KVCLUSTER__STAGE_LAYERS", "2,2", "KVCLUSTER__STAGE_LAYERS must be JSON"),
+    ],
+)
+def test_a_mistake_names_the_variable(load, variable, value, cause):
+    with pytest.raises(ConfigError) as raised:
+        load(**{variable: value})
+    assert cause in str(raised.value)
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "ending"),
+    [
+        ("pool_size: 1GB", "did you mean pool.size?"),
+        ("host_size: 1GB", "did you mean pool.host_size?"),
+        ("pool: {eviction: lru}", "did you mean cache.eviction?"),
+        ("pool: {block_size: 32}", "did you mean block_size?"),
+        ("blockSize: 32", "did you mean block_size?"),
+        ("pools: {size: 1GB}", "did you mean pool?"),
+        ("zzz: 1", "zzz: unknown key"),
+    ],
+)
+def test_a_misplaced_key_suggests_the_right_one(load, text, ending):
+    with pytest.raises(ConfigError) as raised:
+        load(text)
+    assert str(raised.value).endswith(ending)
