@@ -21,6 +21,7 @@ from kvcluster.store.spilling import Spill
 from kvcluster_actors.calls import call, find_actor
 from kvcluster_actors.monitors import ShardMonitor
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
+from kvcluster_actors.release import Release
 
 _LIBC = ctypes.CDLL(None)
 
@@ -46,6 +47,9 @@ class ShardActor:
     def __repr__(self) -> str:
         name, gpu = f"{self._config.name}/{self._placement.name}", self._placement.gpu
         return f"{name} ({gpu[:12]})" if gpu else name
+
+    def release(self) -> Release:
+        return Release(self._config, self._control, bool(self._placement.gpu), self._placement)
 
     def ensure_started(self, geometry: Geometry | None) -> ShardState:
         """The supervisor calls this every heartbeat, which also retries a failed allocation."""

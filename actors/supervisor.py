@@ -22,6 +22,7 @@ from kvcluster_actors.invalidating import invalidate
 from kvcluster_actors.monitors import SupervisorMonitor
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of, shard_actor_names
 from kvcluster_actors.nodes import gpus_of, live_nodes, options_on, pinned_to
+from kvcluster_actors.release import Release
 from kvcluster_actors.shard import ShardActor
 from kvcluster_actors.silences import Silences
 
@@ -67,8 +68,8 @@ class Supervisor:
     def protocol(self) -> int:
         return PROTOCOL_VERSION
 
-    def settings(self) -> tuple[Config, Geometry | None]:
-        return self._config, self._geometry
+    def settings(self) -> tuple[Release, Geometry | None]:
+        return Release(self._config, self._control, self._on_gpus), self._geometry
 
     def control(self) -> str:
         return self._control
@@ -117,9 +118,12 @@ class Supervisor:
     def _reconcile(self, progress: Progress) -> dict[Placement, Any]:
         """Creates the actors that are missing, and kills those whose node has gone."""
         existing = shard_actor_names(self._config.name)
-        nodes = select_nodes(live_nodes(), self._config.placement, self._on_gpus)
-        numbers = number_nodes(nodes, existing)
-        suffixes = tuple(node.id[:8] for node in nodes)
+        live = live_nodes()
+        nodes = select_nodes(live, self._config.placement, self._on_gpus)
+        # An earlier config's shards keep their node's number until a roll-out has drained them.
+        holding = [node for node in live if any(name.endswith(node.id[:8]) for name in existing)]
+        numbers = number_nodes(nodes + [node for node in holding if node not in nodes], existing)
+        suffixes = tuple(node.id[:8] for node in live)
         for name in existing:
             if not name.endswith(suffixes):
                 ray.kill(find_actor(name, self._namespace))

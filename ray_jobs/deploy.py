@@ -1,4 +1,4 @@
-"""Starts a deployment, which outlives the job.
+"""Starts a deployment, which outlives the job. With --roll, it also updates a running one.
 
 ray job submit --working-dir . -- python ray_jobs/deploy.py configs/laptop.yaml
 """

@@ -5,16 +5,15 @@ import shlex
 import signal
 import sys
 from bisect import bisect_right
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
-from rich.console import Console
-from rich.table import Table
 
+from kvcluster.cli.status import show, watch
 from kvcluster.config.files import load_config
 from kvcluster.config.schema import DEFAULT_NAME, REDIS_URL_VARIABLE, Config
-from kvcluster.config.sizes import format_size
 from kvcluster.deploy import entry
 from kvcluster.deploy.resolving import resolve_geometry, resolve_model
 from kvcluster.index.records import Geometry
@@ -66,9 +65,13 @@ def _blocks_that_fit(pool: PoolGeometry, tails: list[int | None], interval: int)
     return bisect_right(range(1, most + 1), room, key=num_bytes)
 
 
-def up(path: Path, as_json: bool) -> None:
-    with entry.deploy(path) as cluster:
-        _show(cluster.status(), as_json)
+def up(path: Path, roll: bool, as_json: bool) -> None:
+    def tell(step: str) -> None:
+        print(step, file=sys.stderr, flush=True)
+
+    cluster, rolled = entry.start_on_ray(load_config(path), roll, tell)
+    with cluster:
+        show(cluster.status() | ({"rolled": asdict(rolled)} if rolled else {}), as_json)
 
 
 def up_locally(path: Path, nodes: int, as_json: bool) -> None:
@@ -76,7 +79,7 @@ def up_locally(path: Path, nodes: int, as_json: bool) -> None:
     with cluster:
         variables = {REDIS_URL_VARIABLE: cluster.redis_url, **processes.ray_variables}
         dashboard = processes.started.dashboard_url
-        _show(cluster.status() | {"dashboard": dashboard, "environment": variables}, as_json)
+        show(cluster.status() | {"dashboard": dashboard, "environment": variables}, as_json)
         if not as_json:
             print(f"\nRay's dashboard is at {dashboard}. To use this cluster from another shell:")
             for name, value in variables.items():
@@ -86,9 +89,12 @@ def up_locally(path: Path, nodes: int, as_json: bool) -> None:
         signal.pause()
 
 
-def status(name: str | None, redis_url: str | None, as_json: bool) -> None:
+def status(name: str | None, redis_url: str | None, as_json: bool, watches: bool = False) -> None:
     with entry.connect(name, redis_url=redis_url) as cluster:
-        _show(cluster.status(), as_json)
+        if watches:
+            watch(cluster, as_json)
+        else:
+            show(cluster.status(), as_json)
 
 
 def down(name: str | None, as_json: bool) -> None:
@@ -96,27 +102,3 @@ def down(name: str | None, as_json: bool) -> None:
     stopped = entry.down(name)
     text = f"Stopped {name}." if stopped else f"No deployment named {name} was running."
     print(json.dumps({"name": name, "stopped": stopped}) if as_json else text)
-
-
-def _show(state: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(state))
-        return
-    console = Console(markup=False, emoji=False, highlight=False)  # users' names stay text
-    model = state["model"] or "any model, until an engine attaches"
-    console.print(f"{state['name']}: {model}; {state['index']} index", soft_wrap=True)
-    table = Table("Shard", "Used", "Pool", "Pages", "Leases", "Host tier", "Workers", box=None)
-    for shard in state["shards"]:
-        workers = [each["name"] for each in state["workers"] if shard["name"] in each["shards"]]
-        sizes = map(format_size, (shard["used_bytes"], shard["pool_bytes"]))
-        host = shard["host"]
-        below = [format_size(host[key]) for key in ("used_bytes", "pool_bytes")] if host else []
-        table.add_row(
-            shard["name"],
-            *sizes,
-            str(shard["pages"]),
-            str(shard["leases"]),
-            " of ".join(below) or "-",
-            ", ".join(workers) or "-",
-        )
-    console.print(table)

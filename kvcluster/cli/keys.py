@@ -33,12 +33,12 @@ def run(
     if spec.weights is None:
         spec = dataclasses.replace(spec, weights=f"unidentified:{revision or ''}")
     hasher = BlockHasher(Namespace.of(spec, block_size))
-    for number, line in enumerate(_read_lines(file), 1):
+    for number, line in enumerate(read_lines(file), 1):
         if line is None or line:
             print(json.dumps(_answer(hasher, line, number)), flush=True)
 
 
-def _read_lines(file: str | Path) -> Iterator[str | None]:
+def read_lines(file: str | Path) -> Iterator[str | None]:
     """Each line, stripped, as it arrives. None stands for one that cannot be decoded."""
     source: Any
     try:
@@ -60,13 +60,13 @@ def _read_lines(file: str | Path) -> Iterator[str | None]:
 
 def _answer(hasher: BlockHasher, line: str | None, number: int) -> dict[str, object]:
     try:
-        hashes = hasher.hash(_parse(line))
+        hashes = hasher.hash(parse_request(line))
     except RequestHashError as error:
         return {"error": one_line(error), "reason": error.reason, "line": number}
     return {"keys": [key.hex() for key in hashes.first(hashes.num_blocks)]}
 
 
-def _parse(line: str | None) -> Request:
+def parse_request(line: str | None) -> Request:
     """Checks the shape, and leaves the values to the hasher."""
     if line is None:
         raise RequestHashError("the line is not valid text: save the file as UTF-8", "syntax")

@@ -21,6 +21,15 @@ app = typer.Typer(
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML or JSON file.")]
 Name = Annotated[str | None, typer.Argument(metavar="[NAME]", help="The deployment's name.")]
+NameOption = Annotated[
+    str | None, typer.Option("--name", metavar="NAME", help="The deployment's name.")
+]
+RedisUrl = Annotated[
+    str | None, typer.Option(metavar="URL", help="Default: KVCLUSTER_REDIS_URL, or else ask Ray.")
+]
+Requests = Annotated[
+    str, typer.Argument(metavar="FILE", help="Requests, one JSON object a line; - is stdin.")
+]
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face hub name, a folder or a config file.")
 ]
@@ -80,9 +89,7 @@ def plan(
 @app.command()
 def keys(
     model: Model,
-    file: Annotated[
-        str, typer.Argument(metavar="FILE", help="Requests, one JSON object a line; - is stdin.")
-    ],
+    file: Requests,
     block_size: BlockSize = 16,
     dtype: Dtype = None,
     revision: Annotated[
@@ -168,13 +175,18 @@ def up(
         int | None,
         typer.Option(metavar="NODES", min=1, help="Start Ray nodes and Redis here, until Ctrl-C."),
     ] = None,
+    roll: Annotated[
+        bool, typer.Option("--roll", help="Apply a changed config or version, shard by shard.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Start a deployment on the running Ray cluster."""
+    if roll and local:
+        raise typer.BadParameter("--roll updates a running deployment, and --local starts one")
     from kvcluster.cli import deployments
 
     if local is None:
-        deployments.up(config, as_json)
+        deployments.up(config, roll, as_json)
     else:
         deployments.up_locally(config, local, as_json)
 
@@ -182,15 +194,69 @@ def up(
 @app.command()
 def status(
     name: Name = None,
-    redis_url: Annotated[
-        str | None, typer.Option(help="Default: KVCLUSTER_REDIS_URL, or else ask Ray.")
-    ] = None,
+    redis_url: RedisUrl = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Every second, until Ctrl-C.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show a deployment's shards and workers."""
     from kvcluster.cli import deployments
 
-    deployments.status(name, redis_url, as_json)
+    deployments.status(name, redis_url, as_json, watch)
+
+
+@app.command()
+def doctor(
+    config: Annotated[
+        Path | None,
+        typer.Argument(metavar="[CONFIG]", help="Default: that of the deployment named default."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Check Ray, Redis, CUDA, NCCL, memory and each link, and say how to fix what fails."""
+    from kvcluster.cli.doctor import run
+
+    run(config, as_json)
+
+
+@app.command()
+def explain(
+    file: Requests,
+    name: NameOption = None,
+    worker: Annotated[
+        str | None, typer.Option(metavar="W", help="Default: the one with the longest hit.")
+    ] = None,
+    redis_url: RedisUrl = None,
+    as_json: Json = False,
+) -> None:
+    """Name each request's first missing block and, where known, why it is missing."""
+    from kvcluster.cli.explain import run
+
+    run(file, name, redis_url, worker, as_json)
+
+
+@app.command()
+def drain(
+    shard: Annotated[
+        str | None, typer.Argument(metavar="[SHARD]", help="Its name, as status shows it.")
+    ] = None,
+    node: Annotated[int | None, typer.Option(metavar="N", help="Every shard of a node.")] = None,
+    this_node: Annotated[
+        bool, typer.Option("--this-node", help="Every shard on this machine.")
+    ] = False,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The longest wait.")] = 600,
+    undo: Annotated[bool, typer.Option("--undo", help="Put them back to work.")] = False,
+    name: NameOption = None,
+    redis_url: RedisUrl = None,
+    as_json: Json = False,
+) -> None:
+    """Have shards hand their contents to their peers, and take no more."""
+    if (shard is not None) + (node is not None) + this_node != 1:
+        raise typer.BadParameter("give one of SHARD, --node and --this-node")
+    if not 0 < timeout < float("inf"):
+        raise typer.BadParameter("--timeout must be a positive number of seconds")
+    from kvcluster.cli.drain import run
+
+    run(shard, node, name=name, redis_url=redis_url, timeout_s=timeout, undo=undo, as_json=as_json)
 
 
 @app.command()

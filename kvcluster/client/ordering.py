@@ -15,7 +15,7 @@ from kvcluster.index.directory import Directory, Members
 from kvcluster.index.mail import MAX_WAIT_S, Mail
 from kvcluster.index.records import Profile, ShardRecord
 from kvcluster.keys.request import Request
-from kvcluster.shard.orders import Answer, Drain, Letter, Order, Pin, Prefetch, Undrain
+from kvcluster.shard.orders import Answer, Drain, Letter, Order, Pin, Prefetch, Recall, Undrain
 from kvcluster.store.hits import longest_hit
 from kvcluster.store.invalidation import name_digest
 from kvcluster.store.records import Origin
@@ -83,6 +83,17 @@ class Orders:
     def undrain(self, shard: str | None, node: int | None) -> None:
         shards = self._select(shard, node)
         self._ask_all(shards, Undrain(), shards[0].read_timeouts().call_s)
+
+    def recall(self, keys: list[bytes]) -> list[tuple[float, str, str]]:
+        """For each time that a shard remembers one going: seconds ago, why, and the shard."""
+        shards = self._directory.members().shards
+        timeout_s = max((s.read_timeouts().call_s for s in shards.values()), default=0)
+        answers = self._ask(dict.fromkeys(shards, Recall(keys)), timeout_s) if shards else {}
+        return [
+            (age_s, cause, shards[incarnation].name)
+            for incarnation, answer in answers.items()
+            for age_s, cause in answer.departures
+        ]
 
     def _pin(self, members: Members, profile: Profile, found: Found, ttl_s: float) -> int:
         if not found.hashes.num_blocks:

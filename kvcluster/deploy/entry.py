@@ -4,9 +4,9 @@ import dataclasses
 import logging
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvcluster.client.cluster import Cluster
 from kvcluster.config.files import ConfigSource, load_config
@@ -27,6 +27,9 @@ from kvcluster.index.opening import MEMORY_SCHEME, open_index, require_index
 from kvcluster.index.redis_index import live_deployments
 from kvcluster.index.redis_server import RedisServer
 from kvcluster.model.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from kvcluster.deploy.rolling import Rolled
 
 logger = logging.getLogger("kvcluster")
 
@@ -68,20 +71,27 @@ def start_local(
     return cluster, processes
 
 
-def deploy(config: ConfigSource) -> Cluster:
+def deploy(config: ConfigSource, *, roll: bool = False) -> Cluster:
     """Starts a deployment on the running Ray cluster, where it outlives this process.
 
-    It returns when every shard serves. Deploying the same config again changes nothing.
+    It returns when every shard serves. Deploying the same config again changes nothing. A
+    changed config or kvcluster version is an error, or with `roll` replaces shard after shard.
     """
-    config = load_config(config)
+    return start_on_ray(load_config(config), roll, logger.info)[0]
+
+
+def start_on_ray(
+    config: Config, roll: bool, tell: Callable[[str], None]
+) -> tuple[Cluster, "Rolled | None"]:
     model = resolve_model(config)
     geometry = resolve_geometry(config, model)
     require_index(config.redis_url, config.timeouts.call_s)
-    from kvcluster.deploy import on_ray  # here, so that a scheduler never imports Ray
+    from kvcluster.deploy import on_ray, rolling  # here, so that a scheduler never imports Ray
 
     with on_ray.joined_ray():
+        rolled = rolling.roll(config, geometry, tell) if roll else None
         control = Control(config.name, on_ray.start(config, geometry), config.timeouts)
-    return Cluster(config.name, config.redis_url, config.timeouts.index_s, control, model)
+    return Cluster(config.name, config.redis_url, config.timeouts.index_s, control, model), rolled
 
 
 def connect(name: str | None = None, *, redis_url: str | None = None) -> Cluster:

@@ -12,11 +12,15 @@ from kvcluster.shard.api import EngineApi
 _SHARD_SOCKET = re.compile(r"@(kvcluster/([^/\s]+)/node[^/\s]+)$", re.MULTILINE)
 
 
+def nearby_shards() -> dict[str, str]:
+    """The deployment of each shard's socket."""
+    return dict(_SHARD_SOCKET.findall(Path("/proc/net/unix").read_text(errors="replace")))
+
+
 def nearby_deployment(name: str | None) -> tuple[str, str]:
     """The name and the index address of the named deployment, or else of the only one."""
     found: dict[str, str | None] = {}
-    sockets = Path("/proc/net/unix").read_text(errors="replace")
-    for socket, deployment in set(_SHARD_SOCKET.findall(sockets)):
+    for socket, deployment in nearby_shards().items():
         if name in (None, deployment) and deployment not in found:
             with closing(Channel(socket)) as channel, suppress(KVClusterError):
                 found[deployment] = channel.bind(EngineApi, Timeouts().call_s).index_url()

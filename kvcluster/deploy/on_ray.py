@@ -7,13 +7,14 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import ray
 
 from kvcluster.config.schema import Config
-from kvcluster.errors import DeploymentError, KVClusterError, one_line
+from kvcluster.deploy.changes import changes, model_changes, require_rollable
+from kvcluster.errors import DeploymentError, KVClusterError, MismatchError, one_line
 from kvcluster.index.opening import MEMORY_SCHEME
 from kvcluster.index.records import Geometry, require_protocol
 from kvcluster.index.redis_index import RedisIndex
@@ -24,6 +25,7 @@ from kvcluster_actors.calls import NoSuchActorError, call, find_actor, result
 from kvcluster_actors.index import IndexActor
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of, shard_actor_names
 from kvcluster_actors.nodes import live_nodes
+from kvcluster_actors.release import Release
 from kvcluster_actors.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
@@ -55,16 +57,22 @@ def start(config: Config, geometry: Geometry | None) -> str:
     try:
         supervisor, is_new = find_actor(SUPERVISOR_NAME, namespace_of(config.name)), False
     except NoSuchActorError:
-        supervisor, is_new = _create_supervisor(config, geometry), True
+        # A roll-out that was killed between two supervisors has left its shards.
+        orphans = shard_releases(config)
+        control = orphans[0].control if orphans else _new_control(config)
+        supervisor, is_new = create_supervisor(config, geometry, control), not orphans
     # Also for a new one: of two racing deployments, one gets the other's supervisor.
-    _require_same(config, geometry, *_settings(supervisor, config.timeouts.start_s))
+    running, running_geometry = describe(supervisor, config.timeouts.start_s)
+    _require_same(config, [running], geometry, running_geometry)
     try:
-        _await_shards(supervisor, config.timeouts.start_s)
+        await_shards(supervisor, config.timeouts.start_s)
     except KVClusterError:
         if is_new:
             stop(config.name)
         raise
-    return str(call(supervisor, time.monotonic() + _CALL_S, "control"))
+    if not is_new:
+        _require_same(config, shard_releases(config), geometry, running_geometry)
+    return running.control
 
 
 def invalidate(name: str, control: str, selector: Selector, timeout_s: float) -> int:
@@ -82,7 +90,25 @@ def deployed_config(name: str) -> Config:
         supervisor = find_actor(SUPERVISOR_NAME, namespace_of(name))
     except NoSuchActorError:
         raise DeploymentError(f"this Ray cluster has no deployment named {name!r}") from None
-    return _settings(supervisor, _CALL_S)[0]
+    return describe(supervisor, _CALL_S)[0].config
+
+
+def troubles(name: str) -> dict[str, str] | None:
+    """Why each part that does not serve does not. None if there is no such deployment."""
+    try:
+        supervisor = find_actor(SUPERVISOR_NAME, namespace_of(name))
+    except NoSuchActorError:
+        return None
+    progress = call(supervisor, time.monotonic() + _CALL_S, "progress")
+    return {part: str(why) for part, why in (progress.waiting | progress.failures).items()}
+
+
+def shard_releases(config: Config) -> list[Release]:
+    releases, deadline = [], time.monotonic() + config.timeouts.start_s
+    for name in sorted(shard_actor_names(config.name)):
+        with contextlib.suppress(NoSuchActorError):  # its node has just gone
+            releases.append(call(find_actor(name, namespace_of(config.name)), deadline, "release"))
+    return releases
 
 
 def stop(name: str) -> bool:
@@ -91,7 +117,7 @@ def stop(name: str) -> bool:
     with contextlib.suppress(NoSuchActorError):
         supervisor, found = find_actor(SUPERVISOR_NAME, namespace), True
         with contextlib.suppress(KVClusterError):  # a broken or older deployment must stop too
-            config = _settings(supervisor, _CALL_S)[0]
+            config = describe(supervisor, _CALL_S)[0].config
             call(supervisor, time.monotonic() + _CALL_S, "stop")
         ray.kill(supervisor)
     shards = []
@@ -130,13 +156,18 @@ def _require_listening(address: str) -> None:
             ) from None
 
 
-def _create_supervisor(config: Config, geometry: Geometry | None) -> Any:
+def uses_gpus(config: Config) -> bool:
+    """Raises if no node would get a shard."""
     nodes, labels = live_nodes(), config.placement.node_labels
     if not select_nodes(nodes, config.placement, on_gpus=False):
         raise DeploymentError(f"placement.node_labels: no Ray node has the labels {labels}")
     has_gpus = bool(select_nodes(nodes, config.placement, on_gpus=True))
     if config.pool.device == "cuda" and not has_gpus:
         raise DeploymentError("pool.device is cuda, but no selected Ray node has a GPU")
+    return has_gpus and config.pool.device != "cpu"
+
+
+def create_supervisor(config: Config, geometry: Geometry | None, control: str) -> Any:
     actor = ray.remote(Supervisor).options(
         name=SUPERVISOR_NAME,
         namespace=namespace_of(config.name),
@@ -146,39 +177,35 @@ def _create_supervisor(config: Config, geometry: Geometry | None) -> Any:
         max_concurrency=8,
         num_cpus=0,
     )
-    control = f"kvcluster/{config.name}/control.{secrets.token_hex(8)}"
-    return actor.remote(config, geometry, control, has_gpus and config.pool.device != "cpu")
+    return actor.remote(config, geometry, control, uses_gpus(config))
 
 
-def _settings(supervisor: Any, timeout_s: float) -> tuple[Config, Geometry | None]:
+def describe(supervisor: Any, timeout_s: float) -> tuple[Release, Geometry | None]:
     deadline = time.monotonic() + timeout_s
-    require_protocol(call(supervisor, deadline, "protocol"))
-    config, geometry = call(supervisor, deadline, "settings")
-    return config, geometry
+    try:
+        require_protocol(call(supervisor, deadline, "protocol"))
+    except MismatchError as error:
+        raise MismatchError(f"{error}, or stop the deployment with `kvcluster down`") from None
+    release, geometry = call(supervisor, deadline, "settings")
+    return release, geometry
+
+
+def _new_control(config: Config) -> str:
+    return f"kvcluster/{config.name}/control.{secrets.token_hex(8)}"
 
 
 def _require_same(
-    config: Config, geometry: Geometry | None, running: Config, running_geometry: Geometry | None
+    config: Config, running: list[Release], geometry: Geometry | None, theirs: Geometry | None
 ) -> None:
-    changed = list(_differences(config.model_dump(), running.model_dump()))
-    if not changed and geometry and geometry != running_geometry:
-        changed = ["model (its config or weights)"]
-    if changed:
+    if changed := changes(config, running) or model_changes(geometry, theirs):
+        require_rollable(config.name, changed, geometry, theirs)
         raise DeploymentError(
             f"{config.name!r} is already deployed with another {', '.join(changed)}; "
-            f"run `kvcluster down {config.name}` first"
+            "run this again with --roll to replace its shards one at a time"
         )
 
 
-def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[str]:
-    for key in sorted(ours.keys() | theirs.keys()):
-        if isinstance(ours.get(key), dict) and isinstance(theirs.get(key), dict):
-            yield from (f"{key}.{inner}" for inner in _differences(ours[key], theirs[key]))
-        elif ours.get(key) != theirs.get(key):
-            yield key
-
-
-def _await_shards(supervisor: Any, timeout_s: float) -> None:
+def await_shards(supervisor: Any, timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
     while True:
         progress = call(supervisor, time.monotonic() + _CALL_S, "progress")

@@ -24,7 +24,11 @@ def resolve_geometry(config: Config, model: ModelSpec | None) -> Geometry | None
     stages = config.stage_layers
     rank = Rank(tp=config.tensor_parallel, pp=len(stages) if stages else 1, stage_layers=stages)
     layout = PageLayout.of(model, config.block_size, rank)
+    require_room(config, layout)
+    return Geometry(model, layout)
+
+
+def require_room(config: Config, layout: PageLayout) -> None:
     PoolGeometry.within(layout, config.pool.size)
     if config.pool.host_size:
         host_geometry(layout, config.pool.host_size)
-    return Geometry(model, layout)

@@ -14,6 +14,7 @@ from kvcluster.pool.allocator import Allocator, PageMove
 from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.layout import PageLayout
 from kvcluster.shard.api import Chain
+from kvcluster.shard.departures import Departures
 from kvcluster.store.demotion import Demotion, Demotions
 from kvcluster.store.eviction import make_policy
 from kvcluster.store.invalidation import Fences, Selector
@@ -66,6 +67,7 @@ class Contents:
         self._num_rounds = self._num_fruitless = 0
         self._page_bytes: list[int] = []
         self._fences = Fences(time.monotonic)
+        self._departures = Departures()
 
     def adopt(self, geometry: Geometry) -> None:
         """Lays the pool out, the first time that it is called."""
@@ -78,6 +80,8 @@ class Contents:
                 below = host_geometry(geometry.layout, self.host.num_bytes)
                 stores.append(_store_in(self.host, below, "lru"))
                 self.demotions = Demotions(*stores)
+            for store in stores:
+                store.on_eviction = self._departures.on_eviction(store.on_eviction)
             self._page_bytes = [band.page_bytes for band in pool.bands]
             self.spills = [Spills(store, time.monotonic) for store in stores]
             self.stores, self.geometry = stores, geometry
@@ -152,7 +156,13 @@ class Contents:
         """Drops matching pages, and takes no more for `hold_s` or until `token` comes again."""
         with self._lock:
             self._fences.set(selector, token, hold_s)
-            return len({key for store in self.stores for key in store.invalidate(selector)})
+            dropped = {key for store in self.stores for key in store.invalidate(selector)}
+            self._departures.invalidated(dropped)
+            return len(dropped)
+
+    def recall(self, keys: Sequence[bytes]) -> list[tuple[float, str]]:
+        with self._lock:
+            return self._departures.recall(keys)
 
     def page_bytes(self, key: bytes) -> int:
         """Of a storage key, or of a slice tag."""

@@ -31,7 +31,13 @@ class Undrain(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-Order = Prefetch | Pin | Drain | Undrain
+class Recall(msgspec.Struct, frozen=True, tag=True):
+    """Asks why these pages went."""
+
+    keys: list[bytes]
+
+
+Order = Prefetch | Pin | Drain | Undrain | Recall
 
 
 class Letter(msgspec.Struct, frozen=True):
@@ -47,3 +53,5 @@ class Answer(msgspec.Struct, frozen=True):
     moved_bytes: int = 0
     left_bytes: int = 0
     """What a drained shard still has, and no other."""
+    departures: list[tuple[float, str]] = []
+    """For a `Recall`: how many seconds ago, and why."""

@@ -8,7 +8,7 @@ from kvcluster.shard.api import Chain
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.draining import Drainer
 from kvcluster.shard.loader import Loader
-from kvcluster.shard.orders import Answer, Drain, Order, Pin, Prefetch
+from kvcluster.shard.orders import Answer, Drain, Order, Pin, Prefetch, Recall
 from kvcluster.shard.pins import Pins
 from kvcluster.shard.publisher import Publisher
 from kvcluster.shard.reader import Reader
@@ -41,6 +41,8 @@ class Steward:
     def carry_out(self, order: Order) -> Answer:
         if isinstance(order, Pin):
             return Answer(self._incarnation, pinned=self._pins.set(order))
+        if isinstance(order, Recall):
+            return Answer(self._incarnation, departures=self._contents.recall(order.keys))
         if isinstance(order, Prefetch):
             self._prefetch(order)
             return Answer(self._incarnation)

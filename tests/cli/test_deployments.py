@@ -1,7 +1,6 @@
 """`check`, and the commands' failures. tests/deploy runs them on a Ray cluster."""
 
 import json
-import socket
 import sys
 from pathlib import Path
 
@@ -23,14 +22,6 @@ from kvcluster.cli.main import main
 with mock.patch("ray._private.services.find_gcs_addresses", return_value=set()):
     main()
 """
-
-
-@pytest.fixture
-def dead_address():
-    """A port that is ours, and refuses connections."""
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{held.getsockname()[1]}"
 
 
 def test_check_prints_the_resolved_config_without_the_password(tmp_path, dead_address):

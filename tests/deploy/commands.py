@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -35,6 +36,25 @@ def output_of(*command, env=None):
     done = run(*command, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def job(ray_cluster, folder, *arguments):
+    """Runs Python through `ray job submit`, which prints the job's log."""
+    return run(
+        *(sys.executable, "-m", "ray.scripts.scripts", "job", "submit"),
+        *("--working-dir", folder, "--", shlex.quote(sys.executable), *arguments),
+        env=ray_cluster.ray_variables | {"RAY_ADDRESS": ray_cluster.started.dashboard_url},
+    )
+
+
+def submit(ray_cluster, folder, *arguments):
+    done = job(ray_cluster, folder, *arguments)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def incarnations(state):
+    return {shard["name"]: shard["incarnation"] for shard in state["shards"]}
 
 
 def error_of(*command, env=None):

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import shlex
 import shutil
 import signal
 import sys
@@ -14,7 +13,7 @@ import pytest
 import kvcluster
 from kvcluster.errors import DeploymentError, MismatchError
 from tests.builders import eventually, fresh_request, kv_bytes, random_kv, tiny_model
-from tests.deploy.commands import KVCLUSTER, error_of, output_of, write_config
+from tests.deploy.commands import KVCLUSTER, error_of, incarnations, output_of, submit, write_config
 
 pytestmark = pytest.mark.slow
 
@@ -42,22 +41,10 @@ print([each["namespace"] for each in ray.util.list_named_actors(all_namespaces=T
 """
 
 
-def submit(ray_cluster, folder, *arguments):
-    return output_of(
-        *(sys.executable, "-m", "ray.scripts.scripts", "job", "submit"),
-        *("--working-dir", folder, "--", shlex.quote(sys.executable), *arguments),
-        env=ray_cluster.ray_variables | {"RAY_ADDRESS": ray_cluster.started.dashboard_url},
-    )
-
-
 def assert_gone(name, ray_cluster, redis_server):
     actors = output_of(sys.executable, "-c", LIST_ACTORS, env=ray_cluster.ray_variables)
     assert f"'kvcluster.{name}'" not in actors
     assert redis_server.client.keys(f"*{name}*") == []
-
-
-def incarnations(state):
-    return {shard["name"]: shard["incarnation"] for shard in state["shards"]}
 
 
 def test_a_deployment_outlives_its_job(ray_cluster, redis_server, tmp_path):

@@ -1,0 +1,164 @@
+"""Finds a request's first missing block and, where the cluster knows, why it is missing."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, fields, replace
+
+from kvcluster.client.lookup import profiles_of
+from kvcluster.client.ordering import Orders
+from kvcluster.client.search import hasher_for
+from kvcluster.errors import DeploymentError, RequestHashError
+from kvcluster.index.directory import Members
+from kvcluster.index.interface import Entry, Index
+from kvcluster.index.records import Profile
+from kvcluster.keys.hasher import BlockHashes
+from kvcluster.keys.request import Request
+from kvcluster.store.hits import longest_hit, shared_prefix
+
+_Why = tuple[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    tokens: int
+    cached_tokens: int = 0
+    missing_block: int | None = None
+    """Counted from 0. None if no block is missing, or the request has no keys."""
+    reason: str
+    detail: str
+
+
+class Explainer:
+    """Asks the index about every block, where a lookup samples."""
+
+    def __init__(self, index: Index, orders: Orders, members: Members) -> None:
+        self._index = index
+        self._orders = orders
+        self._members = members
+
+    def explain(self, request: Request, worker: str | None) -> Explanation:
+        """For the named worker, or else for the one with the longest hit."""
+        if worker is not None and worker not in self._members.workers:
+            live = ", ".join(self._members.workers) or "none"
+            raise DeploymentError(f"no live worker is named {worker!r}; live: {live}")
+        each = [self._in(profile, request) for profile in profiles_of(self._members, worker)]
+        empty = Explanation(
+            tokens=len(request.tokens),
+            reason="no_workers",
+            detail="no worker is attached, and no shard holds a page",
+        )
+        return max(each, key=lambda e: (e.cached_tokens, e.reason != "uncacheable"), default=empty)
+
+    def _in(self, profile: Profile, request: Request) -> Explanation:
+        size, num_tokens = profile.namespace.block_size, len(request.tokens)
+        try:
+            hashes = hasher_for(profile.namespace).hash(request)
+        except RequestHashError as error:
+            return Explanation(tokens=num_tokens, reason="uncacheable", detail=str(error))
+        limit, tails = hashes.num_loadable_blocks, dict(profile.slices)
+        listed = self._listed(hashes)
+        present = [self._live_tags(entries) for entries in listed]
+        rows = [[tag in tags for tags in present] for tag in tails]
+        hit = longest_hit(rows, list(tails.values()), limit)
+        if hit == limit:
+            whole = "complete", "every whole block before the last token is cached"
+            short = "too_short", f"a hit needs a whole block of {size} tokens, and one token more"
+            reason, detail = whole if limit else short
+            return Explanation(
+                tokens=num_tokens, cached_tokens=hit * size, reason=reason, detail=detail
+            )
+        # With windows or states, what ends the hit may lie well past it.
+        reach = shared_prefix(rows, list(tails.values()), limit)
+        block = reach - 1 if reach > hit else hit
+        absent = [tag for tag in tails if tag not in present[block]] or list(tails)
+        reason, detail = (
+            self._departed([tag + hashes.at([block])[0] for tag in absent])
+            or self._lost(listed[block], absent)
+            or (_no_boundary(reach * size) if reach > hit and None in tails.values() else None)
+            or self._partial(profile, absent)
+            or self._cached_otherwise(profile, request, hit * size)
+            or _unknown(request, range(hit * size, (hit + 1) * size))
+        )
+        return Explanation(
+            tokens=num_tokens,
+            cached_tokens=hit * size,
+            missing_block=hit,
+            reason=reason,
+            detail=detail,
+        )
+
+    def _listed(self, hashes: BlockHashes) -> list[tuple[Entry, ...]]:
+        """Void entries too, which tell of a shard that has gone."""
+        count = hashes.num_loadable_blocks
+        return self._index.probe(hashes.first(count)).entries if count else []
+
+    def _live_tags(self, entries: Collection[Entry]) -> set[bytes]:
+        return {each.slice_tag for each in entries if each.incarnation in self._members.shards}
+
+    def _departed(self, keys: list[bytes]) -> _Why | None:
+        if not (departures := self._orders.recall(keys)):
+            return None
+        age_s, cause, shard = min(departures)
+        return cause, f"{shard} {cause} it {age_s:,.0f} s ago"
+
+    def _lost(self, entries: Collection[Entry], absent: list[bytes]) -> _Why | None:
+        void = {e.slice_tag for e in entries if e.incarnation not in self._members.shards}
+        if void.isdisjoint(absent):
+            return None
+        return "shard_lost", "the shard that held it has stopped or restarted"
+
+    def _partial(self, profile: Profile, absent: list[bytes]) -> _Why | None:
+        whole = {tag for tag, tail in profile.slices if tail is None}
+        if whole <= set(absent):
+            return None
+        ranks = {
+            rank.rank
+            for shard in self._members.shards.values()
+            for rank in shard.ranks
+            if rank.profile == profile and whole.intersection(absent, rank.slice_tags)
+        }
+        whose = f"rank {', '.join(map(str, sorted(ranks)))}" if ranks else "some rank or group"
+        return "partial", f"it is cached, but not the pages of {whose}"
+
+    def _cached_otherwise(self, profile: Profile, request: Request, token: int) -> _Why | None:
+        """Whether the block with this token is there under keys that differ in one thing."""
+        for name in ("salt", "lora"):
+            bare = replace(request, salt=None) if name == "salt" else replace(request, lora=None)
+            if getattr(request, name) is not None and self._has(profile, bare, token):
+                return name, f"these tokens are cached with no {name}, and that is never shared"
+        for other in self._members.stored_profiles:
+            if other != profile and self._has(other, request, token):
+                ours, theirs = profile.namespace, other.namespace
+                differing = [
+                    each.name
+                    for each in fields(ours)
+                    if getattr(ours, each.name) != getattr(theirs, each.name)
+                ]
+                what = ", ".join(differing) or "page layout or parallelism"
+                return "other_engine", f"it is cached only for an engine that differs in {what}"
+        return None
+
+    def _has(self, profile: Profile, request: Request, token: int) -> bool:
+        try:
+            hashes = hasher_for(profile.namespace).hash(request)
+        except RequestHashError:
+            return False
+        block = token // profile.namespace.block_size
+        if block >= hashes.num_blocks:
+            return False
+        [entries] = self._index.probe(hashes.at([block])).entries
+        return not self._live_tags(entries).isdisjoint(dict(profile.slices))
+
+
+def _no_boundary(tokens: int) -> _Why:
+    return "no_boundary", (
+        f"attention pages reach token {tokens:,}, but no later state or window tail is kept; "
+        "a lower boundary_interval keeps more"
+    )
+
+
+def _unknown(request: Request, positions: range) -> _Why:
+    detail = "no shard recalls it: it was never saved, or went long ago or with its shard"
+    for item in request.media:
+        if item.runs and item.runs[0][0] in positions:
+            detail += f"; the media item {item.id!r} starts in it, so compare its id"
+    return "unknown", detail

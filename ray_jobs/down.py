@@ -1,0 +1,9 @@
+"""Stops a deployment, which empties its cache.
+
+ray job submit --working-dir . -- python ray_jobs/down.py configs/laptop.yaml
+"""
+
+from kvcluster.cli import jobs
+
+if __name__ == "__main__":
+    jobs.submit(jobs.down)
