@@ -47,7 +47,9 @@ def test_the_other_node_resumes(two_nodes, start, tmp_path, kind, pages):
         answer = b.ask(turn)
         assert answer.cached == 8 * BLOCK
         assert answer == a.ask(turn)
-        if pages != "mla":  # on a CPU, vLLM's MLA decode disagrees with its own prefill
+        # Engine a resumed from its own blocks, unless vLLM keeps none, as for MLA on a CPU.
+        assert ("loaded_tokens" in a.call(counters)) == (pages == "mla")
+        if pages == "window":  # for the others, vLLM's CPU decode disagrees with its own prefill
             assert_same(answer, a.ask(turn, salt="cold"))
 
         prompt = fresh_prompt(4 * BLOCK + 1)
