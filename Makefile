@@ -24,9 +24,11 @@ demo: setup
 	@$(BIN)/kvcluster demo $(ARGS)
 
 test: setup
+	@scripts/setup-helm.sh >&2
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
 test-slow: setup
+	@scripts/setup-helm.sh >&2
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 setup-vllm: setup

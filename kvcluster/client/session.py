@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 
 from msgspec import msgpack
 
@@ -32,6 +33,7 @@ class Session:
         self._timeouts = timeouts
         self._pid = os.getpid()
         self.is_answering = True
+        self.attachment = attachment
         self._lock = threading.Lock()
         self._held: set[int] = set()
         self._next_lease = 0
@@ -111,6 +113,12 @@ class SessionKeeper:
             raise UnavailableError(f"{self._shard.name} is not serving this worker")
         return session
 
+    def list_adapters(self, adapters: dict[str, str]) -> None:
+        """From the next beat on. A list over the attachment's limit is left as it was."""
+        rank = replace(self._attachment.rank, adapters=adapters)
+        if len(msgpack.encode(rank)) <= MAX_ATTACHMENT_BYTES:
+            self._attachment = replace(self._attachment, rank=rank)
+
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
@@ -129,6 +137,9 @@ class SessionKeeper:
             self._drop()
         if self._session:
             self._session.beat()
+            if self._session.attachment != (attachment := self._attachment):
+                self._session.calls.attach(self._session.id, attachment)
+                self._session.attachment = attachment
         else:
             self._session = Session(self._shard, self._attachment)
 

@@ -10,7 +10,7 @@ from tests.vllm_engine.engines import core, finish, submit
 _go_on = threading.Event()
 
 
-def _worker_half():
+def worker_half():
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
     return get_kv_transfer_group()._worker
@@ -21,13 +21,13 @@ def look_up_only(llm, prompt):
     submit(llm, [prompt])
     (tracked,) = core(llm).scheduler.connector._scheduler._tracked.values()
     wait([tracked.answer])
-    return tracked.answer.result()
+    return tracked.answer.result().tokens
 
 
 def abort_while_loading(llm, prompt):
     """The load stays stuck before its copy until `resume`."""
     _go_on.clear()
-    half = _worker_half()
+    half = worker_half()
     load = half._load
     half._load = lambda *arguments: _go_on.wait() and load(*arguments)
     submit(llm, [prompt])
@@ -64,7 +64,7 @@ def resume(llm):
 def preempt_with_saves_queued(llm, prompts, max_tokens):
     """No save starts until a request has been preempted, and others have run in its place."""
     _go_on.clear()
-    _worker_half()._saver.submit(_go_on.wait)
+    worker_half()._saver.submit(_go_on.wait)
     submit(llm, prompts, max_tokens)
     scheduler = core(llm).scheduler
     for _ in range(40):

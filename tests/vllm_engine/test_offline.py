@@ -2,11 +2,13 @@
 
 import os
 import signal
+from collections import Counter
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from kvcluster import digest_adapter
 from tests.builders import eventually
 from tests.vllm_engine import interference
 from tests.vllm_engine.engines import BLOCK, counters, finish, forget, generate, used_blocks
@@ -70,6 +72,24 @@ def test_only_the_same_salt_hits(engines):
     assert hits == [0, 0, 2 * BLOCK]
 
 
+def tallied(llm):
+    return Counter(interference.worker_half()._link.current._tally._counters.snapshot())
+
+
+def test_each_request_is_counted_once_for_the_metrics(engines):
+    (a, b), prompt = engines, fresh_prompt(2 * BLOCK + 1)
+    a.ask(prompt)
+    before = b.call(tallied)
+    b.ask(prompt), b.ask(prompt), b.ask(prompt, salt="other")
+    assert b.call(tallied) - before == {
+        "requests": 3,
+        "prompt_tokens": 3 * len(prompt),
+        "hit_tokens.tcp": 2 * BLOCK,
+        "misses.engine": 1,
+        "misses.cold": 1,
+    }
+
+
 def test_prompt_embeddings_hit_up_to_their_first_difference(engines):
     (a, b), values = engines, torch.randn(3 * BLOCK + 1, HIDDEN)
     changed = values.clone()
@@ -81,7 +101,7 @@ def test_prompt_embeddings_hit_up_to_their_first_difference(engines):
     assert_same(answer, cold)
 
 
-def test_adapters_are_keyed_by_content(engines, llama, tmp_path):
+def test_adapters_are_keyed_by_content(cluster, engines, llama, tmp_path):
     def adapter(folder, seed):
         return write_adapter(tmp_path / folder, AutoModelForCausalLM.from_pretrained(llama), seed)
 
@@ -93,6 +113,8 @@ def test_adapters_are_keyed_by_content(engines, llama, tmp_path):
     renamed = b.ask(prompt, lora=("other", 3, adapter("copy", 1)))
     assert renamed.cached == 2 * BLOCK
     assert_same(renamed, colds[1])
+    listed = {"other": digest_adapter(first[2])}
+    eventually(lambda: cluster.status()["workers"][1]["adapters"] == listed)
 
     adapter("x", 3)
     assert b.ask(prompt, lora=first).cached == 0

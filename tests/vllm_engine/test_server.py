@@ -5,7 +5,9 @@ import contextlib
 import io
 import itertools
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from transformers import AutoModelForImageTextToText
 
 import kvcluster
 from benchmarks.vllm_server import Server
-from kvcluster import KVClusterError
+from kvcluster import KVClusterError, digest_adapter
 from kvcluster.engines.vllm import RequestBuilder
 from tests.builders import eventually
 from tests.vllm_engine.engines import BLOCK, transfer_config
@@ -123,6 +125,16 @@ def test_another_image_salt_or_adapter_is_predicted_to_miss_and_does(served, bui
     for body, expected in others:
         assert scheduler.lookup(builder.build(body), worker="b").tokens == expected
         assert ask(b, body)[1] == expected
+
+
+def test_the_manuals_example_runs(served, arguments):
+    manual = (Path(__file__).parents[2] / "docs/vllm.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", manual, re.S)
+    code = code.replace("Qwen/Qwen3-8B", MODEL).replace(
+        "/adapters/sql", arguments[-1].split("=")[1]
+    )
+    exec(code, names := {"cluster": served[0]})
+    assert names["request"].lora == digest_adapter(arguments[-1].split("=")[1])
 
 
 def test_an_image_that_cannot_be_keyed_affects_only_its_request(served, builder):

@@ -102,6 +102,7 @@ class CachedModel:
                 return self._blend(worker, stamp, call, blend)
             return self._generate(worker, stamp, call)
         self._counters.add(f"uncacheable.{reason}")
+        self._binding.note_uncacheable(reason)
         if blend:
             self._counters.add(f"blend.refused.{reason}")
         self._thread.reuse = Reuse(reason=reason, blend_refusal=reason if blend else None)

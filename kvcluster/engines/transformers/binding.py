@@ -70,6 +70,11 @@ class Binding:
                 raise RequestHashError("the changed model could not attach", "detached")
             return self._worker, self._stamp
 
+    def note_uncacheable(self, reason: str) -> None:
+        """For the cluster's metrics, which would not hear of a call that never loads."""
+        if worker := self._worker:
+            worker._tally.note_uncacheable(reason)
+
     def stats(self) -> Counter[str]:
         with self._lock:
             return self._earlier_counts + Counter(self._worker.stats() if self._worker else {})

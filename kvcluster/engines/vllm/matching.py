@@ -1,7 +1,7 @@
 """Asks the cluster, off the scheduler's thread, how much of each request it has."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvcluster.client.cluster import Cluster
 from kvcluster.engines.vllm.link import Link
@@ -13,6 +13,12 @@ from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
 
 _THREADS = 2
+
+
+class Match(NamedTuple):
+    tokens: int
+    otherwise: str = "misses.cold"
+    """What the request counts as in the cluster's metrics, if nothing is loaded for it."""
 
 
 class Matcher:
@@ -30,7 +36,7 @@ class Matcher:
         self._link.start()
         self._link.keep_up()
 
-    def ask(self, request: Any, weights: str) -> Future[int]:
+    def ask(self, request: Any, weights: str) -> Future[Match]:
         """The tokens that the owners confirm. It never raises."""
         return self._threads.submit(self._match, request, request.num_tokens, weights)
 
@@ -38,18 +44,21 @@ class Matcher:
         self._threads.shutdown(cancel_futures=True)
         self._link.close()
 
-    def _match(self, request: Any, num_tokens: int, weights: str) -> int:
+    def _match(self, request: Any, num_tokens: int, weights: str) -> Match:
         try:
             keyed = to_request(request, self._adapters.digest(request.lora_request), num_tokens)
-            return self._confirm(keyed, int(num_tokens * self._options.max_hit_ratio), weights)
+            limit = int(num_tokens * self._options.max_hit_ratio)
+            return Match(self._confirm(keyed, limit, weights))
         except RequestHashError as error:
-            self._counters.add(f"uncacheable.{error.reason}")
+            outcome = f"uncacheable.{error.reason}"
         except KVClusterError:
             self._counters.add("failed_lookups")
+            return Match(0, "misses.shard")
         except Exception as error:
-            self._counters.add("uncacheable.invalid")
+            outcome = "uncacheable.invalid"
             logger.warning("kvcluster cannot key a request: %s", one_line(error))
-        return 0
+        self._counters.add(outcome)
+        return Match(0, outcome)
 
     def _confirm(self, request: Request, limit: int, weights: str) -> int:
         cluster = self._link.current

@@ -47,6 +47,9 @@ class Step(KVConnectorMetadata):
     """A version to move to, before this step's loads and saves."""
     loads: list[Load] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    adapters: dict[str, str] | None = None
+    """Digests by name, when they have changed."""
     prefills: list[tuple[int, float]] = field(default_factory=list)
     """Tokens and seconds, for the cluster's choice between pulling and computing."""
 

@@ -13,6 +13,8 @@ from kvcluster.errors import KVClusterError, RequestHashError
 from kvcluster.keys.lora import digest_adapter
 from kvcluster.keys.request import Embeddings, Media, Request
 
+_LISTED_ADAPTERS = 128
+
 
 def media_item(identifier: str, position: Any) -> Media:
     """`position` is vLLM's `PlaceholderRange`."""
@@ -64,6 +66,8 @@ class Adapters:
         self._lock = threading.Lock()
         self._digests: dict[str, tuple[object, str]] = {}
         self._first_seen: dict[object, str | None] = {}
+        self._named: dict[str, str | None] = {}
+        self._has_changed = False
 
     def digest(self, lora: Any) -> str | None:
         """Of vLLM's `LoRARequest`. It reads files that are new. Raises `RequestHashError`."""
@@ -77,11 +81,22 @@ class Adapters:
             for key in (lora.lora_int_id, (lora.lora_name, lora.lora_path)):
                 if self._first_seen.setdefault(key, digest) != digest:
                     self._first_seen[key] = digest = None
+            self._has_changed |= self._named.pop(lora.lora_name, None) != digest
+            self._named[lora.lora_name] = digest
         if digest is None or getattr(lora, "is_3d_lora_weight", False):
             raise RequestHashError(
                 f"the adapter {lora.lora_name!r} is no local folder, or has changed", "lora"
             )
         return digest
+
+    def take_changed(self) -> dict[str, str] | None:
+        """The latest adapters' digests by name, or None if they are as at the last call."""
+        with self._lock:
+            if not self._has_changed:
+                return None
+            self._has_changed = False
+            latest = list(self._named.items())[-_LISTED_ADAPTERS:]
+        return {name: digest for name, digest in latest if digest}
 
     def _read(self, folder: str) -> str:
         stats = ((path.name, path.stat()) for path in sorted(Path(folder).iterdir()))

@@ -10,7 +10,7 @@ from typing import Any
 from kvcluster.engines.vllm.groups import CacheGroup
 from kvcluster.engines.vllm.identity import fresh_version
 from kvcluster.engines.vllm.log import logger
-from kvcluster.engines.vllm.matching import Matcher
+from kvcluster.engines.vllm.matching import Match, Matcher
 from kvcluster.engines.vllm.messages import Load, Save, Step
 from kvcluster.engines.vllm.options import Options
 from kvcluster.engines.vllm.prefills import Prefills
@@ -29,7 +29,7 @@ _ANSWER_GOOD_S = 5.0
 class _Tracked:
     request: Any
     began_at: float = field(default_factory=time.monotonic)
-    answer: Future[int] | None = None
+    answer: Future[Match] | None = None
     asked_at: float = 0.0
     promised: tuple[int, int, Request] | None = None
     may_load: bool = True
@@ -37,6 +37,8 @@ class _Tracked:
     has_run: bool = False
     """Its blocks hold what `num_computed_tokens` says, which is not so while it loads."""
     saved_blocks: int = 0
+    otherwise: str = "misses.engine"
+    is_counted: bool = False
 
 
 class SchedulerHalf:
@@ -120,6 +122,10 @@ class SchedulerHalf:
     ) -> None:
         tracked = self._track(request)
         promised, tracked.promised, tracked.answer = tracked.promised, None, None
+        if not tracked.is_counted:
+            tracked.is_counted = True
+            self._next.counts.update(requests=1, prompt_tokens=request.num_prompt_tokens)
+            self._next.counts[tracked.otherwise] += not num_external
         if not num_external or promised is None:
             return
         start, stop, keyed = promised
@@ -147,6 +153,7 @@ class SchedulerHalf:
                 computed = min(request.num_computed_tokens + num_scheduled, request.num_tokens)
                 self._save(tracked, computed, blocks.get_block_ids(request_id), states)
         self._prefills.note_step(scheduled)
+        self._next.adapters = self._adapters.take_changed()
         if self._next.loads and not self._is_async:
             self._tainted.note_step(
                 {name: list(blocks.get_block_ids(name)[0]) for name in output.num_scheduled_tokens}
@@ -182,7 +189,7 @@ class SchedulerHalf:
             self._tracked[request.request_id] = _Tracked(request)
         return self._tracked[request.request_id]
 
-    def _ask(self, tracked: _Tracked) -> Future[int]:
+    def _ask(self, tracked: _Tracked) -> Future[Match]:
         tracked.answer, tracked.asked_at = (
             self._matcher.ask(tracked.request, self._weights),
             time.monotonic(),
@@ -197,11 +204,13 @@ class SchedulerHalf:
             wait([answer], max(self._wait_left_s, 0))
             self._wait_left_s -= time.monotonic() - started
         if answer.done():
-            return answer.result()
+            num_tokens, otherwise = answer.result()
+            tracked.otherwise = "misses.engine" if num_tokens else otherwise
+            return num_tokens
         if started < tracked.asked_at + _LOOKUP_S:
             return None
         answer.cancel()
-        tracked.answer, tracked.may_load = None, False
+        tracked.answer, tracked.may_load, tracked.otherwise = None, False, "misses.shard"
         self.counters.add("failed_lookups")
         return 0
 
@@ -225,6 +234,7 @@ class SchedulerHalf:
             return
         if self._saves.is_full:
             self.counters.add("dropped_saves")
+            self._next.counts["failed_saves.dropped"] += 1
             return
         if (keyed := self._keyed(request, num_blocks * size)) is None:
             return

@@ -56,6 +56,7 @@ class WorkerHalf:
         self._unawaited: set[str] = set()
         self._bad_blocks: set[int] = set()
         self._is_suspect = False
+        self._adapters: dict[str, str] = {}
         self._link = Link(
             options,
             self._attach,
@@ -73,7 +74,11 @@ class WorkerHalf:
         if step.weights:
             self._weights = step.weights
             self._saver.submit(self._move)  # before this step's saves, on their thread
+        self._adapters = self._adapters if step.adapters is None else step.adapters
         if worker := self._link.current:
+            worker._add_counts(step.counts)
+            if step.adapters is not None:
+                worker._sessions.list_adapters(step.adapters)
             for sample in step.prefills:
                 worker.report_prefill(*sample)
         for load in step.loads:
@@ -125,7 +130,7 @@ class WorkerHalf:
         if self._weights is None:
             raise UnavailableError("the scheduler has not named the weights yet")
         with torch.cuda.device(-1 if self._gpu is None else self._gpu):
-            return cluster.attach(
+            worker = cluster.attach(
                 options.name or "",
                 node=options.node,
                 model=self._pages.model,
@@ -135,6 +140,9 @@ class WorkerHalf:
                 endpoint=options.endpoint,
                 labels=options.labels,
             )
+        worker._tally.sees_every_request = False
+        worker._sessions.list_adapters(self._adapters)
+        return worker
 
     def _move(self) -> None:
         self._link.drop()
