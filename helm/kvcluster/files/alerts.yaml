@@ -40,7 +40,7 @@ groups:
           description: They were discarded. Suspect that node's network or memory.
       - alert: KVClusterLoadsFailing
         expr: >-
-          sum by (deployment) (rate(ray_kvcluster_misses_total{reason!~"cold|short|declined"}[5m]))
+          sum by (deployment) (rate(ray_kvcluster_misses_total{reason!~"cold|short|declined|engine"}[5m]))
           / sum by (deployment) (rate(ray_kvcluster_requests_total[5m])) > 0.05
         for: 10m
         labels: {severity: warning}
