@@ -97,8 +97,10 @@ class InProcessCluster(Cluster):
         return getattr(self.shards[node].peer_api, method)(*arguments)
 
     def _invalidate_all(self, selector):
-        shards = self.shards.values()
-        return sum(each.invalidate(selector, b"", hold_s) for hold_s in (60, 0) for each in shards)
+        shards, token = self.shards.values(), uuid.uuid4().bytes
+        return sum(
+            each.invalidate(selector, token, hold_s) for hold_s in (60, 0) for each in shards
+        )
 
     def _stop_all(self):
         for node in list(self.shards):

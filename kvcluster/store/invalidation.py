@@ -1,6 +1,7 @@
 """Which pages an invalidation means, and which saves it voids."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -39,12 +40,14 @@ class Fences:
         self._forgotten_until = float("-inf")
 
     def set(self, selector: Selector, token: bytes, hold_s: float) -> None:
-        """Refuses matching writes that begin up to `hold_s` from now, or until set again."""
+        """Refuses matching writes that begin up to `hold_s` from now. A repeat only shortens it."""
         now = self._clock()
         old = (at for at in self._until.values() if at <= now - _MEMORY_S)
         self._forgotten_until = max(old, default=self._forgotten_until)
         self._until = {key: at for key, at in self._until.items() if at > now - _MEMORY_S}
-        self._until[selector, token] = now + hold_s
+        # Never later: a retried first call may arrive after the one that lifts its fence.
+        key = selector, token
+        self._until[key] = min(now + hold_s, self._until.get(key, math.inf))
 
     def admit(self, origin: Origin, began_at: float) -> bool:
         if began_at <= self._forgotten_until:  # it may match a fence that we no longer have
