@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _THREADS = 4
 _MAX_PREFETCHES = 64  # a later one would land after its request had been served
+_MAX_ORDERS = 256
 _LETTER = msgpack.Decoder(Letter)
 
 
@@ -30,7 +31,8 @@ class Inbox:
         # Apart, so that no order waits behind prefetches on a slow link.
         self._prefetchers = ThreadPoolExecutor(_THREADS, "kvcluster-prefetch")
         self._others = ThreadPoolExecutor(_THREADS, "kvcluster-order")
-        self._room = threading.Semaphore(_MAX_PREFETCHES)
+        self._prefetch_room = threading.Semaphore(_MAX_PREFETCHES)
+        self._other_room = threading.Semaphore(_MAX_ORDERS)
         self._closed = threading.Event()
         threading.Thread(target=self._run, name="kvcluster-inbox", daemon=True).start()
 
@@ -53,13 +55,14 @@ class Inbox:
         self._close_mail()
 
     def _dispatch(self, letter: Letter) -> None:
-        if not isinstance(letter.order, Prefetch):
-            self._others.submit(self._answer, letter)
-        elif self._room.acquire(blocking=False):
-            done = self._prefetchers.submit(self._answer, letter)
-            done.add_done_callback(lambda _: self._room.release())
+        if isinstance(letter.order, Prefetch):
+            threads, room, drops = self._prefetchers, self._prefetch_room, "dropped_prefetches"
         else:
-            self._counters.add("dropped_prefetches")
+            threads, room, drops = self._others, self._other_room, "failed_orders"
+        if room.acquire(blocking=False):
+            threads.submit(self._answer, letter).add_done_callback(lambda _: room.release())
+        else:
+            self._counters.add(drops)
 
     def _answer(self, letter: Letter) -> None:
         try:
