@@ -90,7 +90,8 @@ def test_lookups_and_unread_holds_leave_no_lease(cluster, a, b):
     assert {cluster.lookup(request).tokens for _ in range(1000)} == {48}
     with b.hold(request):
         eventually(lambda: any(shard["leases"] for shard in cluster.status()["shards"]))
-    eventually(lambda: not any(shard["leases"] for shard in cluster.status()["shards"]))
+    # Sooner than `lease_s`, when a leaked lease would go too.
+    eventually(lambda: not any(shard["leases"] for shard in cluster.status()["shards"]), 20)
 
 
 def test_a_bad_request_is_a_counted_miss(cluster, a):
