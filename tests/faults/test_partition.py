@@ -66,7 +66,8 @@ def test_blocks_cross_a_link_miss_while_it_is_cut_and_hit_once_it_heals(switch, 
     outer, networks = switch
     here, there = (each.namespace for each in networks)
     timeouts = {"index_s": 1, "pull_s": 3}
-    config = load_config({"pool": {"size": "4MiB", "device": "cpu"}, "timeouts": timeouts})
+    pool, cache = {"size": "4MiB", "device": "cpu"}, {"spill": False}  # only pulls may cross
+    config = load_config({"pool": pool, "cache": cache, "timeouts": timeouts})
     with inside(here):
         ray = LocalCluster(2, config, resolve_geometry(config, tiny_model()), False, networks)
         stack.callback(ray.close)
