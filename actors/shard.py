@@ -16,7 +16,7 @@ from kvcluster.rpc.calls import proxy
 from kvcluster.shard.api import Offer, PeerApi, Taken
 from kvcluster.shard.orders import Pin
 from kvcluster.shard.shard import Shard
-from kvcluster.store.invalidation import Selector
+from kvcluster.store.invalidation import Fences, Selector
 from kvcluster.store.spilling import Spill
 from kvcluster_actors.calls import call, find_actor
 from kvcluster_actors.monitors import ShardMonitor
@@ -41,6 +41,7 @@ class ShardActor:
         self._control = control
         self._lock = threading.Lock()
         self._shard: Shard | None = None
+        self._fences = Fences(time.monotonic)
         self._peers: dict[str, tuple[bytes, Any]] = {}
         self._monitor: ShardMonitor | None = None
 
@@ -58,7 +59,13 @@ class ShardActor:
             if self._shard is None:
                 host = ray.util.get_node_ip_address()
                 self._shard = Shard(
-                    self._config, self._placement, host, self._control, self._find_peer, self._agree
+                    self._config,
+                    self._placement,
+                    host,
+                    self._control,
+                    self._find_peer,
+                    self._agree,
+                    self._fences,
                 )
                 self._monitor = ShardMonitor(self._config.name, self._shard, self)
             if geometry:
@@ -78,6 +85,8 @@ class ShardActor:
                 self._shard = None
 
     def invalidate(self, selector: Selector, token: bytes, hold_s: float) -> int:
+        # Also before it starts, or it could pull the pages from a peer that has not heard yet.
+        self._fences.set(selector, token, hold_s)
         shard = self._shard
         return shard.invalidate(selector, token, hold_s) if shard else 0
 

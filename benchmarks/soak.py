@@ -121,7 +121,7 @@ class Soak:
         trends, recoveries = self._gauges.trends(), sorted(self._recoveries.items())
         failures = [
             *(f"{name} is {counts[name]}" for name in _MUST_BE_ZERO if counts[name]),
-            *(f"{name} grew" for name, each in trends.items() if not each.flat),
+            *(f"{name} grew" for name, each in trends.items() if each.flat is False),
             *self._failures,
         ]
         return counts | {
@@ -131,7 +131,9 @@ class Soak:
                 kind: {"count": len(times), "median_s": median(times), "max_s": max(times)}
                 for kind, times in recoveries
             },
-            "flat": all(each.flat for each in trends.values()),
+            "flat": None
+            if None in (flat := {each.flat for each in trends.values()})
+            else all(flat),
             "resources": {name: asdict(each) for name, each in trends.items()},
             "shard_counters": dict(sum(map(Counter, self._shard_counters.values()), Counter())),
             "failures": failures,

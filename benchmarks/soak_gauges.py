@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import redis
 
+_MIN_SAMPLES = 24
 _ALLOWED_SHARE = 0.05
 _ALLOWED = {"memory_bytes": 8 << 20, "descriptors": 12, "keys": 3}  # a dead shard's mail lingers
 
@@ -19,7 +20,8 @@ class Trend:
     """The median over the run's second quarter. The first is for warming up."""
     late: int
     """The median over its last quarter."""
-    flat: bool
+    flat: bool | None
+    """None after too few samples to tell."""
 
 
 class Gauges:
@@ -56,4 +58,4 @@ def trend(name: str, samples: list[int]) -> Trend:
     early = median_low(samples[quarter : 2 * quarter] or samples)
     late = median_low(samples[-quarter:])
     allowed = _ALLOWED[name.partition(".")[2]] + _ALLOWED_SHARE * early
-    return Trend(early, late, late <= early + allowed)
+    return Trend(early, late, late <= early + allowed if len(samples) >= _MIN_SAMPLES else None)

@@ -60,12 +60,18 @@ class InProcessCluster(Cluster):
         for node in range(nodes):
             self.start(node)
 
-    def start(self, node):
+    def start(self, node, fences=None):
         placement = Placement(
             node=node, node_id=f"{0 if self._one_node else node:08x}", slot=0, gpu=None
         )
         shard = Shard(
-            self.config, placement, "127.0.0.1", "", self._find_peer, lambda _: self.geometry
+            self.config,
+            placement,
+            "127.0.0.1",
+            "",
+            self._find_peer,
+            lambda _: self.geometry,
+            fences,
         )
         self.shards[node] = shard
         shard.adopt(self.geometry)

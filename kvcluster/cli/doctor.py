@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from kvcluster.config.files import load_config
-from kvcluster.config.schema import DEFAULT_NAME, Config
+from kvcluster.config.schema import Config
 from kvcluster.deploy import on_ray
 from kvcluster.deploy.checkup import Finding, Machine, examine, redis_verdict
 from kvcluster.deploy.on_nodes import live_nodes, start_on
@@ -55,7 +55,7 @@ def _diagnose(config: Config | None) -> list[Finding]:
 
 def _default_config() -> Config:
     try:
-        return on_ray.deployed_config(DEFAULT_NAME)
+        return on_ray.deployed_config(on_ray.usual_name())
     except DeploymentError:
         return Config()
 

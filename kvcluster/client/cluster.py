@@ -59,7 +59,7 @@ class Cluster:
         self._mail = open_mail(redis_url, name, index_timeout_s)
         self._orders = Orders(self._directory, self._mail.mail)
         self._routing = Routing(self._directory, self._counters)
-        self._workers: list[Worker] = []
+        self._workers: set[Worker] = set()
 
     def attach(
         self,
@@ -112,7 +112,8 @@ class Cluster:
             ),
             record,
         )
-        self._workers.append(worker)
+        self._workers -= {each for each in list(self._workers) if each._sessions.is_closed}
+        self._workers.add(worker)
         return worker
 
     def lookup(self, request: Request, *, worker: str | None = None) -> Lookup:

@@ -106,6 +106,10 @@ class SessionKeeper:
         self._thread = threading.Thread(target=self._run, name="kvcluster-beat", daemon=True)
         self._thread.start()
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
     def current(self) -> Session:
         """Raises `UnavailableError` at once while the shard is dead or not answering."""
         session = self._session

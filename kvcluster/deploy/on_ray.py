@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from kvcluster.config.schema import Config
+from kvcluster.config.schema import DEFAULT_NAME, Config
 from kvcluster.deploy.changes import changes, model_changes, require_rollable
 from kvcluster.errors import DeploymentError, KVClusterError, MismatchError, one_line
 from kvcluster.index.opening import MEMORY_SCHEME
@@ -23,7 +23,12 @@ from kvcluster.shard.placement import select_nodes
 from kvcluster.store.invalidation import Selector
 from kvcluster_actors.calls import NoSuchActorError, call, find_actor, result
 from kvcluster_actors.index import IndexActor
-from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of, shard_actor_names
+from kvcluster_actors.names import (
+    SUPERVISOR_NAME,
+    deployment_names,
+    namespace_of,
+    shard_actor_names,
+)
 from kvcluster_actors.nodes import live_nodes
 from kvcluster_actors.release import Release
 from kvcluster_actors.supervisor import Supervisor
@@ -91,6 +96,12 @@ def deployed_config(name: str) -> Config:
     except NoSuchActorError:
         raise DeploymentError(f"this Ray cluster has no deployment named {name!r}") from None
     return describe(supervisor, _CALL_S)[0].config
+
+
+def usual_name() -> str:
+    """That of the only deployment, or else the default."""
+    names = deployment_names()
+    return names[0] if len(names) == 1 else DEFAULT_NAME
 
 
 def troubles(name: str) -> dict[str, str] | None:

@@ -42,6 +42,7 @@ class Contents:
         host: HostBuffer | None = None,
         patience_s: float = 0.0,
         eviction: str = "lru",
+        fences: Fences | None = None,
     ) -> None:
         """`patience_s` is how long a reservation may wait for its victims to reach `host`."""
         self.pool_bytes = memory.num_bytes
@@ -66,7 +67,7 @@ class Contents:
         self._copying_since: float | None = None
         self._num_rounds = self._num_fruitless = 0
         self._page_bytes: list[int] = []
-        self._fences = Fences(time.monotonic)
+        self._fences = fences or Fences(time.monotonic)
         self._departures = Departures()
 
     def adopt(self, geometry: Geometry) -> None:

@@ -35,7 +35,7 @@ from kvcluster.shard.steward import Steward
 from kvcluster.shard.tiers import TierMemory
 from kvcluster.shard.transports import Transports
 from kvcluster.shard.weighing import Weigher
-from kvcluster.store.invalidation import Selector
+from kvcluster.store.invalidation import Fences, Selector
 from kvcluster.store.store import Store
 from kvcluster.transfer.device_memory import DeviceMemory
 from kvcluster.transfer.host_memory import HostMemory
@@ -56,10 +56,12 @@ class Shard:
         control: str,
         find_peer: PeerFinder,
         agree: Callable[[Geometry], Geometry],
+        fences: Fences | None = None,
     ) -> None:
         """Allocates the pool and starts serving, or raises and leaves nothing running.
 
         `agree` proposes the first engine's geometry to the deployment, and returns the one chosen.
+        `fences` has the invalidations that came before the shard started.
         """
         self._config = config
         self._placement = placement
@@ -75,7 +77,11 @@ class Shard:
         self.tiers = tiers = TierMemory(memory, host_bytes) if host_bytes else None
         # A save may wait for half of its call's time, and so still gets an answer.
         self.contents = contents = Contents(
-            memory, tiers.host if tiers else None, timeouts.call_s / 2, config.cache.eviction
+            memory,
+            tiers.host if tiers else None,
+            timeouts.call_s / 2,
+            config.cache.eviction,
+            fences,
         )
         self._roster = Roster(contents, timeouts.lapse_s)
         self._pins = pins = Pins(contents)

@@ -25,6 +25,8 @@ from kvcluster.store.spilling import Report, Spill, news_span_s, whom_to_ask
 
 logger = logging.getLogger(__name__)
 
+_MAX_TAKES = 8  # each holds one of the actor's threads, which invalidations need too
+
 _REPORT = msgpack.Decoder(Report)
 
 
@@ -56,6 +58,7 @@ class Sharing:
         self._peers: dict[bytes, ShardRecord] = {}
         self._reports: dict[bytes, Report] = {}
         self._closed = threading.Event()
+        self._takers = threading.Semaphore(_MAX_TAKES)
 
     def start(self, publisher: Publisher) -> None:
         self._publisher = publisher
@@ -87,7 +90,12 @@ class Sharing:
     def take(self, giver: ShardRecord, spill: Spill, pin: Pin | None) -> Taken:
         if spill.peer != self._incarnation or self._contents.is_draining:
             raise UnavailableError("the shard has restarted, or is draining")
-        self._counters.add("taken_bytes", self._puller.take(giver, spill))
+        if not self._takers.acquire(timeout=self._timeouts.heartbeat_s):
+            raise UnavailableError("the shard is busy with other spills")
+        try:
+            self._counters.add("taken_bytes", self._puller.take(giver, spill))
+        finally:
+            self._takers.release()
         has = self._pins.extend(pin) if pin else self._contents.has(spill.keys)
         if self._publisher:  # before the giver may evict its copy
             self._publisher.sync(wait=True)

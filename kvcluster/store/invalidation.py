@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -32,22 +33,26 @@ class Selector:
 
 
 class Fences:
-    """Keeps out writes that began before an invalidation but ask for room after it."""
+    """Keeps out writes that began before an invalidation but ask for room after it.
+
+    Safe from many threads.
+    """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
+        self._setting = threading.Lock()
         self._until: dict[tuple[Selector, bytes], float] = {}
         self._forgotten_until = float("-inf")
 
     def set(self, selector: Selector, token: bytes, hold_s: float) -> None:
         """Refuses matching writes that begin up to `hold_s` from now. A repeat only shortens it."""
-        now = self._clock()
-        old = (at for at in self._until.values() if at <= now - _MEMORY_S)
-        self._forgotten_until = max(old, default=self._forgotten_until)
-        self._until = {key: at for key, at in self._until.items() if at > now - _MEMORY_S}
-        # Never later: a retried first call may arrive after the one that lifts its fence.
-        key = selector, token
-        self._until[key] = min(now + hold_s, self._until.get(key, math.inf))
+        with self._setting:
+            now, key = self._clock(), (selector, token)
+            old = [at for at in self._until.values() if at <= now - _MEMORY_S]
+            self._forgotten_until = max([self._forgotten_until, *old])
+            kept = {each: at for each, at in self._until.items() if at > now - _MEMORY_S}
+            # Never later: a retried first call may arrive after the one that lifts its fence.
+            self._until = kept | {key: min(now + hold_s, kept.get(key, math.inf))}
 
     def admit(self, origin: Origin, began_at: float) -> bool:
         if began_at <= self._forgotten_until:  # it may match a fence that we no longer have

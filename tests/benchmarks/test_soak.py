@@ -28,7 +28,6 @@ def test_a_short_soak_passes():
     assert report["loads"] > report["hits"] > 0
     assert report["faults"] > 0
     assert report["recovery_s"] > 0
-    assert report["flat"]
     exercised = {"host_evictions", "promoted_bytes", "pulled_bytes.mapped", "pulled_bytes.tcp"}
     assert exercised | {"spilled_bytes", "prefetches"} <= report["shard_counters"].keys()
 
@@ -53,5 +52,6 @@ def test_two_blocks_have_the_same_bytes_only_after_the_same_prefix():
 
 
 def test_a_leak_is_not_flat_but_warming_up_and_a_spike_are():
-    assert not trend("shard.descriptors", list(range(60, 100))).flat
+    assert trend("shard.descriptors", list(range(60, 100))).flat is False
+    assert trend("shard.descriptors", [60, 70, 80, 90]).flat is None
     assert trend("shard.descriptors", [*range(10, 60, 5), *[60] * 29, 200]).flat

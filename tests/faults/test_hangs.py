@@ -74,7 +74,7 @@ def test_three_shards_pull_in_a_ring(farm):
         farm.link(*pair)
     pulls = [(Saved.at(owner, 50), puller) for _ in range(8) for owner, puller in ring]
     with ThreadPoolExecutor(6) as threads:
-        assert all(threads.map(lambda pull: pull[0].hits(pull[1]), pulls))
+        assert all(threads.map(lambda pull: eventually(lambda: pull[0].hits(pull[1])), pulls))
 
 
 def test_a_frozen_shard_gives_misses_and_is_replaced(farm, stack):
