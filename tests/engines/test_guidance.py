@@ -101,7 +101,9 @@ def test_a_hint_comes_before_a_stamp_and_a_stamp_before_inference(watched):
     with watched.flux.cache_context("uncond"):
         watched.predict(branch=P)
         watched.predict()
-    assert watched.used == [P, N, P, N]
+        with stamp(P):
+            watched.predict()
+    assert watched.used == [P, N, P, N, P]
 
 
 @pytest.mark.parametrize("value", ["neutral", "", 1, [P]])

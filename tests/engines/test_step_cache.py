@@ -232,9 +232,8 @@ def call(pipeline, seed=0, **options):
         latents=job.latents,
         height=64,
         width=64,
-        num_inference_steps=STEPS,
         output_type="latent",
-        **options,
+        **{"num_inference_steps": STEPS} | options,
     ).images
 
 
@@ -260,18 +259,49 @@ def test_a_pipelines_cond_and_uncond_contexts_are_stamps(pipeline, flux):
     assert torch.equal(call(pipeline), plain)
 
 
-@pytest.mark.parametrize("last_step", [0, 4])
-def test_an_aborted_pipeline_call_leaves_nothing_to_the_next(pipeline, last_step):
+def abort_after(pipeline, last_step):
     def abort(_, step, *__):
         if step == last_step:
             raise TimeoutError
         return {}
 
-    enable_step_cache(pipeline, threshold=1e9)
-    expected = call(pipeline)
     with pytest.raises(TimeoutError):
         call(pipeline, seed=1, callback_on_step_end=abort)
-    assert torch.equal(call(pipeline), expected)
+
+
+@pytest.mark.parametrize("sigmas", [None, [0.3, 0.2, 0.1]], ids=["from noise", "from lower"])
+@pytest.mark.parametrize("last_step", [0, 4])
+def test_an_aborted_pipeline_call_leaves_nothing_to_the_next(pipeline, last_step, sigmas):
+    enable_step_cache(pipeline, threshold=1e9)
+    expected = call(pipeline, sigmas=sigmas)
+    abort_after(pipeline, last_step)
+    assert torch.equal(call(pipeline, sigmas=sigmas), expected)
+
+
+def test_a_pipelines_last_step_runs_when_two_timesteps_are_equal(pipeline):
+    """As neighbours are in bfloat16, on a long schedule."""
+    cache, computed = enable_step_cache(pipeline, threshold=1e9), []
+
+    def note(*_):
+        computed.append(cache.stats()["computed"])
+        return {}
+
+    call(pipeline, sigmas=[1.0, 0.8, 0.6, 0.6, 0.4, 0.2], callback_on_step_end=note)
+    assert computed == [2, 2, 2, 2, 2, 4]
+
+
+@pytest.mark.parametrize("aborted", [False, True])
+def test_another_pipeline_on_the_same_transformer_runs_in_full(pipeline, aborted):
+    scheduler = FlowMatchEulerDiscreteScheduler(shift=3.0)
+    other = FluxPipeline(**pipeline.components | {"scheduler": scheduler})
+    plain = call(other, num_inference_steps=4)
+    cache = enable_step_cache(pipeline, threshold=1e9)
+    if aborted:
+        abort_after(pipeline, 0)
+    else:
+        call(pipeline)
+    assert torch.equal(call(other, num_inference_steps=4), plain)
+    assert cache.stats()["untracked"] == 8
 
 
 def test_calls_outside_a_request_run_in_full_with_one_warning(flux, caplog):

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -10,8 +9,9 @@ from typing import Any
 import torch
 
 from kvcluster.engines.diffusers import hooks
-from kvcluster.engines.diffusers.branches import POSITIVE, declared_branch
+from kvcluster.engines.diffusers.branches import declared_branch
 from kvcluster.engines.diffusers.extractors import Extractor, extractor_for
+from kvcluster.engines.diffusers.pipeline_runs import PipelineRuns
 from kvcluster.engines.diffusers.policy import Policy, fit, relative_change
 from kvcluster.engines.diffusers.requests import StepRequest, import_request
 from kvcluster.errors import ConfigError, ModelError
@@ -29,15 +29,14 @@ class StepCache:
         self, transformer: Any, pipeline: Any, extractor: Extractor, policy: Policy
     ) -> None:
         self._transformer = transformer
-        self._pipeline = pipeline
         self._policy = policy
         self._names = hooks.parameter_names(transformer)
         self._counters = Counters()
-        self._thread = threading.local()
+        self._runs = PipelineRuns(pipeline, self.request)
         self._active: ContextVar[StepRequest | None] = ContextVar("request", default=None)
         self._pass: ContextVar[hooks.Pass | None] = ContextVar("pass", default=None)
         self._samples: ContextVar[_Samples | None] = ContextVar("samples", default=None)
-        hooks.add_hooks(transformer, extractor, self._pass, self._call, self._end_pipeline_run)
+        hooks.add_hooks(transformer, extractor, self._pass, self._call, self._runs.end)
         self._is_enabled = True
 
     @property
@@ -85,7 +84,7 @@ class StepCache:
         if self._is_enabled:
             self._is_enabled = False
             hooks.remove_hooks(self._transformer)
-            self._end_pipeline_run()
+            self._runs.end_all()
 
     def _call(
         self,
@@ -100,7 +99,7 @@ class StepCache:
         timestep = _first((dict(zip(self._names, args, strict=False)) | kwargs).get("timestep"))
         request = self._active.get()
         if request is None and declared and context:
-            request = self._pipeline_run(declared.branch, timestep)
+            request = self._runs.request_for(declared.branch, timestep)
         if request is None:
             self._count_untracked()
             return forward(*args, **kwargs)
@@ -112,7 +111,7 @@ class StepCache:
         try:
             output = forward(*args, **kwargs)
         except BaseException:
-            self._end_pipeline_run()
+            self._runs.end()
             raise
         finally:
             self._pass.reset(token)
@@ -124,20 +123,6 @@ class StepCache:
         request._commit(branch, progress, state, current.skips)
         self._counters.add("skipped" if current.skips else "computed")
         return output
-
-    def _pipeline_run(self, branch: str, timestep: float) -> StepRequest | None:
-        """The request that stands for this thread's pipeline call."""
-        num_steps = getattr(self._pipeline, "num_timesteps", None)
-        if num_steps is None:
-            return None
-        run: StepRequest | None = getattr(self._thread, "run", None)
-        # A pipeline that raises tells no hook, so a timestep that did not fall marks a new run.
-        if run is None or (branch == POSITIVE and not timestep < run._progress.timestep):
-            run = self._thread.run = self.request(num_steps)
-        return run
-
-    def _end_pipeline_run(self) -> None:
-        self._thread.run = None
 
     def _count_untracked(self) -> None:
         if "untracked" not in self.stats():
