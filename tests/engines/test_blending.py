@@ -7,6 +7,7 @@ import torch
 from kvcluster import Request
 from kvcluster.engines.transformers import splicing
 from kvcluster.engines.transformers.blend_options import FAMILIES, ROPE_TYPES
+from kvcluster.engines.transformers.caches import CACHE_ARGUMENT
 from kvcluster.errors import ConfigError
 from tests.builders import BLOCK
 from tests.engines.models import EXACT, assert_identical, build_model, cache_of, fresh_prompt
@@ -161,6 +162,20 @@ def test_no_exact_lookup_returns_blended_kv(pair):
         assert (b.last_reuse.tokens, b.last_reuse.blended_tokens) == (2 * BLOCK, 0)
         assert_exact(ours, plain)
         torch.testing.assert_close(layer_kv(ours, 3, slice(None)), layer_kv(plain, 3, slice(None)))
+
+
+@pytest.mark.parametrize("names_documents", [False, True])
+def test_a_later_turn_on_the_blended_cache_saves_nothing(pair, names_documents):
+    cluster, a, _ = pair(model_of())
+    ids, spans = prompt_of(*three_documents())
+    first = a.generate(ids, documents=spans, recompute=0, **EXACT)
+    assert a.last_reuse.blended_tokens > 0
+    turn = torch.cat([first.sequences, fresh_prompt(2 * BLOCK)], 1)
+    options = {CACHE_ARGUMENT: cache_of(first), "documents": spans if names_documents else None}
+    a.generate(turn, **options, **EXACT)
+    assert a.last_reuse.reason == CACHE_ARGUMENT
+    assert a.stats()["saved_tokens"] == 6 * BLOCK
+    assert cluster.lookup(Request(turn[0])).tokens == 0
 
 
 def test_an_exact_prefix_comes_before_blending(pair):

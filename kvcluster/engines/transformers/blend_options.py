@@ -61,6 +61,7 @@ def request_refusal(request: Request) -> str | None:
         "media": bool(request.media),
         "lora": request.lora is not None,
         "salt": request.salt is not None,
+        "embeddings": bool(request.embeddings),
     }
     return next((name for name, is_there in present.items() if is_there), None)
 
