@@ -22,8 +22,10 @@ Engine = example["Engine"]
 
 class Gated(Engine.func_or_class):
     def __init__(self, model_name):
-        # Equal replicas. Timed on a busy machine, one can look enough faster to be worth a pull.
-        kvcluster.Worker.report_prefill = lambda *_: None
+        # Equal replicas that are timed unequally. A busy test machine could make any gap.
+        speed = 1000 * (1 + 0.9 * serve.get_replica_context().rank.rank)
+        report = kvcluster.Worker.report_prefill
+        kvcluster.Worker.report_prefill = lambda worker, n, _: report(worker, n, n / speed)
         super().__init__(model_name)
 
     async def __call__(self, request, max_new_tokens=2, waits=False):
