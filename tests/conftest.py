@@ -2,6 +2,7 @@ import importlib.util
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import kvcluster
@@ -13,6 +14,10 @@ from tests.redis_process import RedisProcess
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 for variable in ("RAY_ADDRESS", "KVCLUSTER_REDIS_URL"):
     os.environ.pop(variable, None)
+
+# Threads that spin for each other crawl while Ray has the cores, and tiny models need only one.
+torch.set_num_threads(1)
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile(
     "seeded",
