@@ -1,6 +1,8 @@
 """Copies between a host pool's pages and an engine's host tensors."""
 
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +13,8 @@ Bytes = NDArray[np.uint8]
 
 _MIN_RUN_BYTES = 8 << 10  # below this, a numpy call for each run costs more than a second copy
 _GATHER_BYTES = 256 << 10  # stays in a core's cache between the gather and the scatter
+_THREAD_BYTES = 8 << 20  # a millisecond's work, which pays for starting a thread
+_MAX_THREADS = 4
 
 
 def copy_pages(
@@ -30,10 +34,27 @@ def copy_pages(
         for plane, start, size in zip(planes, starts, sizes, strict=True)
     ]
     pages, ids = np.asarray(offsets) // page_bytes, np.asarray(blocks)
-    if to_pool:
-        _move(list(zip(planes, stored, strict=True)), ids, pages, max(sizes))
-    else:
-        _move(list(zip(stored, planes, strict=True)), pages, ids, max(sizes))
+    sources, destinations = (planes, stored) if to_pool else (stored, planes)
+    rows, to_rows = (ids, pages) if to_pool else (pages, ids)
+    pairs, order = list(zip(sources, destinations, strict=True)), np.argsort(rows)
+
+    def move(some: NDArray[np.intp]) -> None:
+        _move(pairs, rows[some], to_rows[some], max(sizes))
+
+    # Copies this small do not bypass the cache, so one core falls well short of a large memcpy.
+    num_threads = min(len(rows) * sum(sizes) // _THREAD_BYTES, len(rows), _MAX_THREADS)
+    if num_threads > 1:
+        num_threads = min(num_threads, len(os.sched_getaffinity(0)))
+    if num_threads <= 1:
+        move(order)
+        return
+    ours, *theirs = np.array_split(order, num_threads)
+    # Leaving the block waits for every thread, so that none writes after a failure is raised.
+    with ThreadPoolExecutor(len(theirs), "kvcluster-copy") as threads:
+        moves = [threads.submit(move, some) for some in theirs]
+        move(ours)
+    for each in moves:
+        each.result()
 
 
 def _move(
@@ -42,9 +63,7 @@ def _move(
     to_rows: NDArray[np.int64],
     row_bytes: int,
 ) -> None:
-    """For each (source, destination), `destination[to_rows] = source[rows]`."""
-    order = np.argsort(rows)
-    rows, to_rows = rows[order], to_rows[order]
+    """For each (source, destination), `destination[to_rows] = source[rows]`. `rows` ascend."""
     gaps, max_runs = np.diff(rows) != 1, len(rows) * row_bytes // _MIN_RUN_BYTES
     if runs := _runs(gaps | (np.diff(to_rows) != 1), max_runs):
         for start, length in runs:

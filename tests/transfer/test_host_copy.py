@@ -1,0 +1,46 @@
+import os
+import random
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from kvcluster.transfer import host_copy
+from kvcluster.transfer.extents import PageShape
+
+NUM_PLANES, NUM_BLOCKS = 4, 500
+
+
+@pytest.mark.parametrize("to_pool", [True, False])
+@pytest.mark.parametrize("num_cores", [1, 3])
+@pytest.mark.parametrize(("piece", "num_pages"), [(2048, 499), (16_384, 125)])
+def test_a_copy_is_exact_on_any_number_of_cores_and_stages_no_payload(
+    monkeypatch, piece, num_pages, num_cores, to_pool
+):
+    monkeypatch.setattr(host_copy, "_THREAD_BYTES", 1 << 20)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(num_cores))
+    shape = PageShape.packed([piece] * NUM_PLANES)
+    pool, cache = (
+        np.random.default_rng(0)
+        .integers(1 << 62, size=(2, NUM_BLOCKS * shape.size // 8))
+        .view(np.uint8)
+    )
+    table, planes = pool.reshape(NUM_BLOCKS, NUM_PLANES, -1), cache.reshape(NUM_PLANES, -1, piece)
+    pages, blocks = (random.Random(seed).sample(range(NUM_BLOCKS), num_pages) for seed in (0, 1))
+    expected_table, expected_planes = table.copy(), planes.copy()
+    if to_pool:
+        expected_table[pages] = planes[:, blocks].swapaxes(0, 1)
+    else:
+        expected_planes[:, blocks] = table[pages].swapaxes(0, 1)
+
+    tracemalloc.start()
+    try:
+        offsets = [page * shape.size for page in pages]
+        host_copy.copy_pages(pool, list(planes[:, :, None, None]), offsets, blocks, to_pool, shape)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+    assert np.array_equal(table, expected_table)
+    assert np.array_equal(planes, expected_planes)
+    assert peak < num_cores * 400_000  # the payload is 4 MB or more
