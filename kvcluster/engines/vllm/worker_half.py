@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,6 +16,7 @@ from kvcluster.client.worker import Worker
 from kvcluster.engines.vllm.groups import CacheGroup
 from kvcluster.engines.vllm.identity import identify_weights
 from kvcluster.engines.vllm.link import Link
+from kvcluster.engines.vllm.idle_step import IdleStep
 from kvcluster.engines.vllm.log import logger
 from kvcluster.engines.vllm.messages import Greeting, Load, Report, Save, Step
 from kvcluster.engines.vllm.options import Options
@@ -26,10 +27,11 @@ from kvcluster.store.hits import needed
 from kvcluster.transfer.engine_copy import side_stream
 
 _LOAD_THREADS = 4
+_IDLE_WAIT_S = 0.01  # the most that a request which arrives meanwhile is delayed
 
 
 class WorkerHalf:
-    """Only the engine's thread calls it. No call waits for the cluster, except layer-wise."""
+    """Only the engine's thread calls it. It waits for the cluster only layer-wise, or when idle."""
 
     def __init__(
         self,
@@ -86,6 +88,9 @@ class WorkerHalf:
                 self._start_layers(load)
             else:
                 self._loading[load.request_id] = self._submit(self._loaders, self._load, load)
+        if isinstance(step, IdleStep):
+            # Between steps vLLM spins, and each time a loader needs the GIL it then waits 5 ms.
+            wait(self._loading.values(), _IDLE_WAIT_S, FIRST_COMPLETED)
 
     def wait_for_layer(self, name: str) -> None:
         if name in self._unawaited:
