@@ -1,6 +1,6 @@
 # ARGS goes to the command: make demo ARGS=--json, make test ARGS="tests/keys -x".
 BIN := .venv/bin
-BENCHMARKS := transfer lookup keys pool bookkeeping vllm gpu
+BENCHMARKS := transfer lookup keys pool bookkeeping vllm gpu step-cache blend
 RESULTS := build/bench
 
 .PHONY: help setup demo test test-slow setup-vllm test-vllm setup-peers bench lint format

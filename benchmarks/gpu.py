@@ -97,7 +97,7 @@ class _Watched:
 
 def _measure_local(plan: Plan) -> dict[str, list[float]]:
     print("measuring local loads", file=sys.stderr)
-    pool = {"size": plan.num_bytes + plan.shape.page_bytes, "host_size": 4 * plan.num_bytes}
+    pool = {"size": plan.num_bytes + 2 * plan.shape.page_bytes, "host_size": 4 * plan.num_bytes}
     with _cluster(plan, 1, pool, nccl=False) as cluster:
         source, target = (
             Engine(cluster.attach(f"e{n}", node=0), plan.num_pages, n) for n in (0, 1)
@@ -118,7 +118,7 @@ def _measure_local(plan: Plan) -> dict[str, list[float]]:
 def _measure_pulls(plan: Plan, neighbour: _Watched, nccl: bool) -> dict[str, list[float]]:
     name, on_gpu = "pull" if nccl else "staged_pull", plan.device == "cuda"
     print(f"measuring pulls with transfer.nccl {str(nccl).lower()}", file=sys.stderr)
-    pool = {"size": 2 * plan.num_bytes + plan.shape.page_bytes}
+    pool = {"size": 2 * plan.num_bytes + 2 * plan.shape.page_bytes}
     with _cluster(plan, 2, pool, nccl) as cluster:
         # Node 0 has the first GPU, as the neighbour does, and it is a receive that waits.
         far, source = (Engine(cluster.attach(f"e{n}", node=n), plan.num_pages, n) for n in (0, 1))
@@ -159,6 +159,7 @@ def _cluster(plan: Plan, nodes: int, pool: Mapping[str, int], nccl: bool) -> Ite
         "block_size": BLOCK_SIZE,
         "pool": {**pool, "device": plan.device},
         "transfer": {"nccl": nccl, "max_nccl_links": 1},
+        "cache": {"spill": False, "pull": "always"},
     }
     with kvcluster.local(model_of(plan.shape), nodes=nodes, config=config) as cluster:
         yield cluster

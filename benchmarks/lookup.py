@@ -4,6 +4,7 @@ import contextlib
 import random
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,8 +25,9 @@ from kvcluster import Request
 from kvcluster.cli.main import Json
 
 _NUM_BLOCKS = 2048
-_NUM_PROMPTS = 4
-"""A timed run looks each of them up once."""
+_NUM_TIMED = 4
+_NUM_PROMPTS = 1 + _NUM_TIMED
+"""The first is not timed, so that no contender pays for the caches that another has emptied."""
 _HITS = {"whole": _NUM_BLOCKS, "partial": 1500}
 """The cached blocks. Finding where a partial hit ends takes us a second round trip."""
 
@@ -59,10 +61,10 @@ def run(num_blocks: int, rounds: int) -> Report:
             ask_each = partial(_read_each_block, small.server.client)
             contenders[f"pipeline_{hit}"] = _asking(ask_each, keys[hit], present)
             if asker:
-                asker.call("learn", present, keys[hit])
-                contenders[f"mooncake_{hit}"] = asker.contender("ask", present)
+                warm_up = partial(asker.call, "warm_up", keys[hit], present)
+                contenders[f"mooncake_{hit}"] = replace(asker.contender("ask"), prepare=warm_up)
         for name, seconds in race(contenders, rounds).items():
-            report.figures[name] = Figure.of([1e3 * each / _NUM_PROMPTS for each in seconds], "ms")
+            report.figures[name] = Figure.of([1e3 * each / _NUM_TIMED for each in seconds], "ms")
         measure_costs(report, large, url, rounds)
         report.figures["redis_memory"] = Figure.of([per_block], "bytes a block")
 
@@ -89,9 +91,13 @@ def _request(number: int, num_shared_blocks: int) -> Request:
 
 def _asking(ask: Callable[[Any], int], prompts: Sequence[object], present: int) -> Contender:
     answers: list[int] = []
+
+    def prepare() -> None:
+        answers[:] = [ask(prompts[0])]
+
     return Contender(
-        lambda: answers.extend(map(ask, prompts)),
-        answers.clear,
+        lambda: answers.extend(map(ask, prompts[1:])),
+        prepare,
         lambda: answers == [present] * len(prompts),
     )
 

@@ -77,19 +77,18 @@ class Asker(_Client):
         super().__init__(master_port, 256 << 20)
         for keys in stored:
             self._put(keys, _pages(len(keys), 64))
-        self._questions: dict[int, list[list[str]]] = {}
+        self._prompts: list[list[str]] = []
         self._answers: list[list[int]] = []
         self._num_present = 0
 
-    def learn(self, num_present: int, prompts: list[list[str]]) -> None:
-        self._questions[num_present] = prompts
+    def warm_up(self, prompts: list[list[str]], num_present: int) -> None:
+        """Asks about the first, and keeps the others for `ask`."""
+        first, *self._prompts = prompts
+        self._answers, self._num_present = [], num_present
+        self._store.batch_is_exist(first)
 
-    def prepare(self) -> None:
-        self._answers = []
-
-    def ask(self, num_present: int) -> None:
-        self._num_present = num_present
-        self._answers = [self._store.batch_is_exist(keys) for keys in self._questions[num_present]]
+    def ask(self) -> None:
+        self._answers = [self._store.batch_is_exist(keys) for keys in self._prompts]
 
     def is_correct(self) -> bool:
         return {sum(answer) for answer in self._answers} == {self._num_present}

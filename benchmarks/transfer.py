@@ -2,7 +2,9 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import torch
@@ -13,7 +15,7 @@ from benchmarks import peers, transfer_peers
 from benchmarks.bare_links import bare_nccl, raw_tcp
 from benchmarks.paged_engine import NEEDS_GPU, Engine, Prompt, contiguous_copy, has_gpu
 from benchmarks.peers import LMCACHE, MOONCAKE
-from benchmarks.race import Figure, Rounds, race
+from benchmarks.race import Contender, Figure, Rounds, race
 from benchmarks.report import Report
 from benchmarks.shapes import BLOCK_SIZE, LLAMA_8B, SMALL, Shape, model_of
 from kvcluster.cli.main import Json
@@ -28,6 +30,7 @@ _PEER_RATIOS = {
     "local_vs_lmcache": ("local", LMCACHE, ""),
     "local_vs_lmcache_64kib": ("local", LMCACHE, "_64kib"),
 }
+_REST_S = 0.1
 _CHUNK_BYTES = peers.LMCACHE_CHUNK_TOKENS // BLOCK_SIZE * LLAMA_8B.page_bytes
 
 
@@ -80,6 +83,8 @@ def _measure(
         "pool": {"size": 2 * num_bytes + 2 * page_bytes, "device": "cuda" if on_gpu else "cpu"},
         "placement": {"shards_per_node": 2},
         "transfer": {"max_nccl_links": 2},
+        # A spill of the last round's pages would run while some other contender is timed.
+        "cache": {"spill": False, "pull": "always"},
     }
     print(f"measuring {format_size(page_bytes)} pages on two Ray nodes", file=sys.stderr)
     with contextlib.ExitStack() as stack:
@@ -109,7 +114,17 @@ def _measure(
             contenders |= transfer_peers.mooncake(stack, shape, num_pages, logs)
         if LMCACHE in present:
             contenders |= transfer_peers.lmcache(stack, shape, num_pages, logs)
-        return race(contenders, rounds)
+        return race({name: _rested(each) for name, each in contenders.items()}, rounds)
+
+
+def _rested(contender: Contender) -> Contender:
+    """Lets torch's threads stop spinning, and the last contender's servers finish."""
+
+    def prepare() -> None:
+        contender.prepare()
+        time.sleep(_REST_S)
+
+    return replace(contender, prepare=prepare)
 
 
 def command(

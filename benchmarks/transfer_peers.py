@@ -9,10 +9,7 @@ from benchmarks.race import Contender
 from benchmarks.shapes import Shape
 
 _MOONCAKE_PAGES_PER_CALL = 256
-_MOONCAKE_MODES = {
-    "default": {},
-    "tuned": {"MC_TCP_SLICE_SIZE": str(2 << 20), "MC_TCP_LANES_PER_PEER": "1"},
-}
+_MOONCAKE_MODES = {"default": {}, "sliced": {"MC_TCP_SLICE_SIZE": str(2 << 20)}}
 MODES = {MOONCAKE: tuple(_MOONCAKE_MODES), LMCACHE: peers.LMCACHE_MODES}
 
 
@@ -40,14 +37,21 @@ def mooncake(stack: ExitStack, shape: Shape, num_pages: int, logs: Path) -> dict
 
 
 def lmcache(stack: ExitStack, shape: Shape, num_pages: int, logs: Path) -> dict[str, Contender]:
-    contenders, page_bytes = {}, shape.page_bytes
-    for mode in peers.LMCACHE_MODES:
-        server = stack.enter_context(peers.lmcache_server(2 * num_pages * page_bytes, mode, logs))
-        client = LMCACHE.host(
-            "benchmarks.lmcache_client.Client",
-            (server.wait().port, mode, tuple(shape), num_pages),
-            logs / f"lmcache-{mode}-client.log",
+    store_bytes = 2 * num_pages * shape.page_bytes
+    servers = {
+        mode: stack.enter_context(peers.lmcache_server(store_bytes, mode, logs))
+        for mode in peers.LMCACHE_MODES
+    }
+    clients = {
+        f"lmcache_{mode}": stack.enter_context(
+            LMCACHE.host(
+                "benchmarks.lmcache_client.Client",
+                (server.wait().port, mode, tuple(shape), num_pages),
+                logs / f"lmcache-{mode}-client.log",
+            )
         )
-        contenders[f"lmcache_{mode}"] = stack.enter_context(client).contender("load")
+        for mode, server in servers.items()
+    }
+    for client in clients.values():
         client.call("prepare")  # which returns once it has started
-    return contenders
+    return {name: client.contender("load") for name, client in clients.items()}

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from benchmarks import peers
-from benchmarks.race import Figure, Rounds, race
+from benchmarks.race import Contender, Figure, Rounds, race
 from benchmarks.report import Report
 from benchmarks.vllm_systems import SYSTEMS, Setup, System
 from benchmarks.vllm_traffic import FirstToken, NoReuse, Stream, await_quiet, busy_cores, prompt
@@ -68,17 +68,14 @@ def _measure_hits(
     tokens = prompt(prefix_tokens + _QUESTION_TOKENS, "hit")
     colds = {name: Stream(each.server, tokens, 2).finish() for name, each in systems.items()}
     plain, expected = systems["none"].server, colds["none"]
-    contenders = {
-        f"hit_{name}": FirstToken(
-            system.server, tokens, expected, prefix_tokens, "external_kv_transfer"
-        )
-        for name, system in systems.items()
-        if name != "none"
-    }
-    contenders["hit_own_cache"] = FirstToken(
-        plain, tokens, expected, prefix_tokens, "local_cache_hit"
-    )
-    seconds = race({name: each.contender() for name, each in contenders.items()}, rounds)
+    contenders = {}
+    for name, system in systems.items():
+        label, source = f"hit_{name}", "external_kv_transfer"
+        if name == "none":
+            label, source = "hit_own_cache", "local_cache_hit"
+        hit = FirstToken(system.server, tokens, expected, prefix_tokens, source)
+        contenders[label] = _undisturbed(hit.contender(), system, systems)
+    seconds = race(contenders, rounds)
     # It takes many times as long as the others, so it gets fewer rounds.
     recompute = FirstToken(plain, tokens, expected, 0, "local_compute")
     seconds |= race({"hit_none": recompute.contender()}, min(rounds, 2))
@@ -93,7 +90,11 @@ def _measure_hits(
 def _measure_no_reuse(report: Report, systems: Mapping[str, System], rounds: int) -> None:
     print("timing traffic with no reuse", file=sys.stderr)
     traffic = NoReuse(_BATCH, _NEW_PROMPT_TOKENS, _OUTPUT_TOKENS)
-    seconds = race({name: traffic.contender(each.server) for name, each in systems.items()}, rounds)
+    contenders = {
+        name: _undisturbed(traffic.contender(system.server), system, systems)
+        for name, system in systems.items()
+    }
+    seconds = race(contenders, rounds)
     for name, samples in seconds.items():
         report.figures[f"no_reuse_{name}"] = Figure.of([1e3 * each for each in samples], "ms")
         # Within each round, since the machine drifts by more than the difference.
@@ -104,11 +105,28 @@ def _measure_no_reuse(report: Report, systems: Mapping[str, System], rounds: int
             report.ratios["no_reuse_vs_none"] = 1 / statistics.median(relative)
 
 
+def _undisturbed(contender: Contender, own: System, systems: Mapping[str, System]) -> Contender:
+    """A system pays for its own background work, and for no other's."""
+    others = [system for system in systems.values() if system is not own]
+
+    def prepare() -> None:
+        contender.prepare()
+        for system in others:
+            system.pause_polling()
+
+    def is_correct() -> bool:
+        for system in others:
+            system.resume_polling()
+        return contender.is_correct()
+
+    return Contender(contender.run, prepare, is_correct)
+
+
 def command(
     prefix_tokens: Annotated[
         int, typer.Option(min=256, max=7936, help="Cached tokens in a hit.")
-    ] = 2048,
-    rounds: Rounds = 11,
+    ] = 1024,
+    rounds: Rounds = 15,
     as_json: Json = False,
 ) -> None:
     """Time to first token on a hit, and slow-down without reuse, beside LMCache and Mooncake."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -58,10 +59,16 @@ class Child:
         return self
 
     def __exit__(self, *_: object) -> None:
+        segments: set[str] = set()  # vLLM's queues, which only a clean exit would remove
         for each in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess, OSError):
+                maps = Path(f"/proc/{each.pid}/maps").read_text()
+                segments.update(re.findall(r"/dev/shm/psm_\w+$", maps, re.MULTILINE))
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.kill()
         self._process.wait()
+        for segment in segments:
+            Path(segment).unlink(missing_ok=True)
 
 
 class Server(Child):

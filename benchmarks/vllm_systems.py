@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from benchmarks.vllm_server import Server
 from kvcluster.config.schema import REDIS_URL_VARIABLE
 
 BLOCK_SIZE = 32  # the smallest that vLLM's CPU kernels take
+_RAY_DAEMON = re.compile(r"-packages/ray/|^ray::(IDLE|\w+Agent)")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,18 @@ class System:
 
     def processes(self) -> list[psutil.Process]:
         return [*self.server.processes(), *self.others()]
+
+    def pause_polling(self) -> None:
+        """Stops Ray's daemons, which would tax the other systems. No request goes through them."""
+        for process in self.others():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if _RAY_DAEMON.search(" ".join(process.cmdline()[:3])):
+                    process.suspend()
+
+    def resume_polling(self) -> None:
+        for process in self.others():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 @contextlib.contextmanager
@@ -54,9 +68,13 @@ def with_kvcluster(setup: Setup) -> Iterator[System]:
         roots = set(psutil.Process().children()) - before
         address = {REDIS_URL_VARIABLE: cluster.redis_url}
         with _server("kvcluster", VLLM, setup, setup.engine_bytes, connector, address) as server:
-            yield System(
+            system = System(
                 server, lambda: [each for root in roots for each in (root, *root.children(True))]
             )
+            try:
+                yield system
+            finally:
+                system.resume_polling()
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from benchmarks.race import BenchmarkError, Contender
 from benchmarks.vllm_server import Server
 
 _TOKEN_IDS = range(1000, 30_000)
-_QUIET_CORES = 0.15
+_QUIET_CORES = 0.3
 _QUIET_S = 0.25
 _PATIENCE_S = 10.0
 

@@ -29,7 +29,7 @@ install() {
     site_packages $BASE |
         $BASE/bin/python -c 'print(f"import site; site.addsitedir({input()!r})")' \
             >"$(site_packages "$venv")/base.pth" || return
-    "$venv/bin/python" -m pip --disable-pip-version-check install -qq --no-deps --no-compile \
+    "$venv/bin/python" -m pip --disable-pip-version-check install -qq --no-deps \
         --ignore-installed --requirement "requirements/$peer.txt" || return
     [ "$peer" != mooncake ] || unpack_libibverbs "$venv"
 }

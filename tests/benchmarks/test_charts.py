@@ -10,7 +10,7 @@ from kvcluster.errors import ConfigError
 
 
 def test_a_chart_shows_a_peers_best_mode_and_says_what_is_missing(tmp_path, capsys):
-    speeds = {"remote": 2.25, "mooncake_default": 1.11, "mooncake_tuned": 1.77}
+    speeds = {"remote": 2.25, "mooncake_default": 1.11, "mooncake_sliced": 1.77}
     report = Report(
         {},
         {"remote_vs_mooncake_2mib": 1.271},

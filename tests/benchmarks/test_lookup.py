@@ -4,7 +4,7 @@ from benchmarks.peers import Environment
 
 def test_a_missing_peer_is_not_measured_and_the_rest_is(monkeypatch):
     monkeypatch.setattr(lookup, "MOONCAKE", Environment("absent"))
-    report = lookup.run(num_blocks=8192, rounds=1)
+    report = lookup.run(num_blocks=10_240, rounds=1)
     assert set(report.ratios) == {"lookup_vs_pipeline", "lookup_at_10x"}
     assert "make setup-peers" in report.not_measured["lookup_vs_mooncake"]
     medians = {name: figure.median for name, figure in report.figures.items()}
