@@ -32,14 +32,14 @@ def run(num_pages: int) -> Report:
     report = Report({"pages": num_pages, "turnovers": _TURNOVERS, **_PROMPT_BLOCKS})
     with peers.log_folder() as logs, private_redis(logs) as url:
         for name, num_blocks in _PROMPT_BLOCKS.items():
-            samples = _bytes_per_page(url, num_pages, num_blocks)
+            samples = bytes_per_page(url, num_pages, num_blocks)
             report.figures[name] = Figure.of(samples, "bytes a page")
     most = max(figure.high for figure in report.figures.values())
     report.ratios["limit_vs_bookkeeping"] = _LIMIT_BYTES / most
     return report
 
 
-def _bytes_per_page(url: str, num_pages: int, num_blocks: int) -> list[float]:
+def bytes_per_page(url: str, num_pages: int, num_blocks: int) -> list[float]:
     """After each turnover. The shard is in this process, and has the default policy."""
     model = model_of(_SHAPE)
     config = load_config(

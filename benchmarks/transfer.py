@@ -100,7 +100,6 @@ def _measure(
             "save": prompt.saving(),
             "local": prompt.loading(local, None),
         }
-        # The remote load goes before the same-node one, while only one shard can serve it.
         if on_gpu:
             prompt.await_nccl(far)
             gpus = (source.cache.get_device(), far.cache.get_device())
@@ -109,7 +108,12 @@ def _measure(
         else:
             contenders["tcp"] = stack.enter_context(raw_tcp(num_bytes))
             contenders["remote"] = prompt.loading(far, "tcp")
-        contenders["same_node"] = prompt.loading(near, "mapped")
+
+        def prepare_same_node() -> None:
+            prompt.save_anew()  # or the other node, which now has the prompt, might serve it
+            near.clear()
+
+        contenders["same_node"] = replace(prompt.loading(near, "mapped"), prepare=prepare_same_node)
         if MOONCAKE in present:
             contenders |= transfer_peers.mooncake(stack, shape, num_pages, logs)
         if LMCACHE in present:
