@@ -15,8 +15,8 @@ from kvcluster.client.layer_load import LayerLoad
 from kvcluster.client.worker import Worker
 from kvcluster.engines.vllm.groups import CacheGroup
 from kvcluster.engines.vllm.identity import identify_weights
-from kvcluster.engines.vllm.link import Link
 from kvcluster.engines.vllm.idle_step import IdleStep
+from kvcluster.engines.vllm.link import Link
 from kvcluster.engines.vllm.log import logger
 from kvcluster.engines.vllm.messages import Greeting, Load, Report, Save, Step
 from kvcluster.engines.vllm.options import Options
