@@ -165,7 +165,8 @@ def test_each_parallel_rank_stamps_its_own_branch(monkeypatch):
         options._timeout = timedelta(seconds=60)
         return run(ranks[rank], ProcessGroupGloo(store, rank, 2, options))
 
-    with ThreadPoolExecutor(2) as pool:
+    as_here = {"initializer": torch.set_num_threads, "initargs": [torch.get_num_threads()]}
+    with ThreadPoolExecutor(2, **as_here) as pool:  # or sums would round differently
         first, second = pool.map(run_rank, range(2))
     assert [each.used for each in ranks] == [[P, P, P], [N, P, N]]
     expected = run(sequential)

@@ -47,6 +47,8 @@ class Step(KVConnectorMetadata):
     """A version to move to, before this step's loads and saves."""
     loads: list[Load] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
+    is_idle: bool = False
+    """The engine has nothing to compute, and steps only to hear from the connector."""
     counts: Counter[str] = field(default_factory=Counter)
     adapters: dict[str, str] | None = None
     """Digests by name, when they have changed."""

@@ -9,7 +9,6 @@ from typing import Any
 
 from kvcluster.engines.vllm.groups import CacheGroup
 from kvcluster.engines.vllm.identity import fresh_version
-from kvcluster.engines.vllm.idle_step import IdleStep
 from kvcluster.engines.vllm.log import logger
 from kvcluster.engines.vllm.matching import Match, Matcher
 from kvcluster.engines.vllm.messages import Load, Save, Step
@@ -161,7 +160,8 @@ class SchedulerHalf:
             )
         step, self._next, self._wait_left_s = self._next, Step(), _STEP_WAIT_S
         step.saves, step.prefills = self._saves.take_unsent(), self._prefills.take_samples()
-        return step if output.num_scheduled_tokens else IdleStep(**vars(step))
+        step.is_idle = not output.num_scheduled_tokens
+        return step
 
     def hear(self, output: Any) -> None:
         if report := output.kv_connector_worker_meta:

@@ -15,7 +15,6 @@ from kvcluster.client.layer_load import LayerLoad
 from kvcluster.client.worker import Worker
 from kvcluster.engines.vllm.groups import CacheGroup
 from kvcluster.engines.vllm.identity import identify_weights
-from kvcluster.engines.vllm.idle_step import IdleStep
 from kvcluster.engines.vllm.link import Link
 from kvcluster.engines.vllm.log import logger
 from kvcluster.engines.vllm.messages import Greeting, Load, Report, Save, Step
@@ -88,7 +87,7 @@ class WorkerHalf:
                 self._start_layers(load)
             else:
                 self._loading[load.request_id] = self._submit(self._loaders, self._load, load)
-        if isinstance(step, IdleStep):
+        if step.is_idle:
             # Between steps vLLM spins, and each time a loader needs the GIL it then waits 5 ms.
             wait(self._loading.values(), _IDLE_WAIT_S, FIRST_COMPLETED)
 
