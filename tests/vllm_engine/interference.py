@@ -44,6 +44,18 @@ def abort_after_one_step(llm, prompt):
     finish(llm)
 
 
+def prefix_bytes(llm, prompt, num_tokens):
+    """Answers the prompt, and gives what its first blocks held. For a model with one group."""
+    submit(llm, [prompt])
+    scheduler, half = core(llm).scheduler, worker_half()
+    (request,) = scheduler.requests.values()
+    eventually(lambda: llm.llm_engine.step() or request.num_output_tokens)
+    (ids,) = scheduler.kv_cache_manager.get_block_ids(request.request_id)
+    ids = ids[: num_tokens // half._block_size]
+    held = [pages[ids].numpy().tobytes() for (pages,) in half._pages._layers]
+    return held, finish(llm)[0].cached
+
+
 def fail_on_second_rank(llm):
     llm.collective_rpc("fail_on_second_rank")
 

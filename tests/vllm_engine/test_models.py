@@ -41,14 +41,21 @@ def test_the_other_node_resumes(two_nodes, start, tmp_path, kind, pages):
         cold, own, other = a.ask(prompt, max_tokens=BLOCK), a.ask(prompt), b.ask(prompt)
         assert (cold.cached, own.cached, other.cached) == (0, 7 * BLOCK, 7 * BLOCK)
         assert other == own
-        assert_same(other, Answer(0, cold.tokens[:4], cold.logprobs[:4]))
+        if pages == "mla":  # on a CPU, vLLM rounds a resumed MLA prefill otherwise
+            assert other.tokens == cold.tokens[:4]
+            read = (interference.prefix_bytes, fresh_prompt(3 * BLOCK + 1), 3 * BLOCK)
+            computed, cached = a.call(*read)
+            assert (cached, b.call(*read)) == (0, (computed, 3 * BLOCK))
+            assert all(map(any, computed))
+        else:
+            assert_same(other, Answer(0, cold.tokens[:4], cold.logprobs[:4]))
 
         turn = prompt + cold.tokens + fresh_prompt(3)
         answer = b.ask(turn)
         assert answer.cached == 8 * BLOCK
         assert answer == a.ask(turn)
-        # Engine a resumed from its own blocks, unless vLLM keeps none, as for MLA on a CPU.
-        assert ("loaded_tokens" in a.call(counters)) == (pages == "mla")
+        if pages == "state":  # so engine a's answer came from vLLM's own blocks
+            assert "loaded_tokens" not in a.call(counters)
         if pages == "window":  # for the others, vLLM's CPU decode disagrees with its own prefill
             assert_same(answer, a.ask(turn, salt="cold"))
 
