@@ -12,6 +12,7 @@ from kvcluster.config.sizes import format_size, parse_size
 from kvcluster.errors import ConfigError
 from kvcluster.model.groups import LayerGroup
 from kvcluster.model.spec import ModelSpec
+from kvcluster.pool.parts import window_blocks
 from kvcluster.transfer.nccl_fabric import LINK_BYTES
 
 CONTEXT_BYTES = 768 << 20
@@ -95,7 +96,7 @@ def _num_entries(group: LayerGroup, num_blocks: int, block_size: int) -> int:
     if group.kind == "state":
         return 1
     if group.window:
-        num_blocks = min(num_blocks, max(-(-(group.window - 1) // block_size), 1))
+        num_blocks = min(num_blocks, max(window_blocks(group.window, block_size), 1))
     return num_blocks * block_size
 
 

@@ -86,4 +86,9 @@ class RankLayout:
 def tail_blocks(group: LayerGroup, block_size: int) -> int | None:
     if group.kind == "state":
         return 1  # a state's page has the key of the block at whose end it was taken
-    return None if group.window is None else -(-(group.window - 1) // block_size)
+    return None if group.window is None else window_blocks(group.window, block_size)
+
+
+def window_blocks(window: int, block_size: int) -> int:
+    """How many blocks cover the `window - 1` tokens before a boundary."""
+    return -(-(window - 1) // block_size)

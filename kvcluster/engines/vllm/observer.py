@@ -6,7 +6,7 @@ from typing import Any
 
 from kvcluster.engines.vllm.requests import Adapters, to_request
 from kvcluster.errors import ConfigError, RequestHashError
-from kvcluster.keys.hasher import BlockHasher
+from kvcluster.keys.hasher import BlockHasher, BlockHashes
 from kvcluster.keys.namespace import Namespace
 from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
@@ -47,16 +47,16 @@ class Observer:
 
     def arrive(self, request: Any) -> None:
         self.counters.add("prompt_tokens", request.num_prompt_tokens)
-        if keyed := self._keyed(request, 0):
-            hashes = self._hasher.hash(keyed)
+        if found := self._hashed(request, 0):
+            _, hashes = found
             blocks = hashes.first(hashes.num_loadable_blocks)
             hit = next((n for n, each in enumerate(blocks) if each not in self._seen), len(blocks))
             self.counters.add("would_hit_tokens", hit * self._hasher.namespace.block_size)
 
     def finish(self, request: Any) -> None:
-        if (keyed := self._keyed(request, request.num_tokens - 1, is_counted=False)) is None:
+        if (found := self._hashed(request, request.num_tokens - 1, is_counted=False)) is None:
             return
-        hashes = self._hasher.hash(keyed)
+        keyed, hashes = found
         for each in reversed(hashes.first(hashes.num_blocks)):
             self._seen[each] = None
             self._seen.move_to_end(each)
@@ -81,12 +81,13 @@ class Observer:
         if self._trace:
             self._trace.close()
 
-    def _keyed(self, request: Any, num_tokens: int, is_counted: bool = True) -> Request | None:
+    def _hashed(
+        self, request: Any, num_tokens: int, is_counted: bool = True
+    ) -> tuple[Request, BlockHashes] | None:
         try:
             keyed = to_request(request, self._adapters.digest(request.lora_request), num_tokens)
-            self._hasher.hash(keyed)
+            return keyed, self._hasher.hash(keyed)
         except Exception as error:
             reason = error.reason if isinstance(error, RequestHashError) else "invalid"
             self.counters.add(f"uncacheable.{reason}", is_counted)
             return None
-        return keyed

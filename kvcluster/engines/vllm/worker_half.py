@@ -22,6 +22,7 @@ from kvcluster.engines.vllm.options import Options
 from kvcluster.engines.vllm.pages import EnginePages
 from kvcluster.errors import UnavailableError, one_line
 from kvcluster.keys.parallel import Rank
+from kvcluster.pool.parts import window_blocks
 from kvcluster.store.hits import needed
 from kvcluster.transfer.engine_copy import side_stream
 
@@ -187,7 +188,7 @@ class WorkerHalf:
         block_ids = [
             _tails_only(
                 ids,
-                -((1 - group.window) // self._block_size),
+                window_blocks(group.window, self._block_size),
                 [*save.boundaries, *range(step, len(ids) + 1, step)],
             )
             if group.window
