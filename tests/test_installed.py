@@ -20,6 +20,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from kvcluster.deploy.local import find_redis_server
+from kvcluster.transfer import host_copy
 
 ROOT = Path(__file__).parent.parent
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
@@ -76,7 +77,7 @@ def repository(tmp_path_factory):
     """The working tree as one commit, so that what is not committed yet is tested too."""
     folder = tmp_path_factory.mktemp("repository")
     for name in ("kvcluster", "actors"):
-        shutil.copytree(ROOT / name, folder / name)
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-C", folder]
@@ -93,7 +94,8 @@ def test_the_demo_runs_beside_a_users_actors_py(repository, tmp_path, source, in
     environment = new_environment(tmp_path / "env")
     python, programs = environment / "bin/python", environment / "bin"
     variables = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
-    if source == "wheel":
+    if source == "wheel":  # and with no C compiler
+        variables["CC"] = "false"
         run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, repository, env=variables)
         [target] = tmp_path.glob("kvcluster-*.whl")
     else:
@@ -114,6 +116,8 @@ def test_the_demo_runs_beside_a_users_actors_py(repository, tmp_path, source, in
     where = "import kvcluster as a, kvcluster_actors as b; print(a.__file__, b.__file__, sep='\\n')"
     for file in run(python, "-c", where, **options).stdout.splitlines():
         assert Path(file).is_relative_to(environment)
+    compiled = list(environment.glob("lib/*/site-packages/kvcluster/transfer/*.so"))
+    assert bool(compiled) == (source == "git" and host_copy.is_compiled())
 
     done = run(programs / "kvcluster", "demo", "--json", **options)
     report = json.loads(done.stdout)

@@ -17,6 +17,7 @@ from kvcluster.index.opening import MEMORY_SCHEME
 from kvcluster.index.records import ShardRecord
 from kvcluster.index.redis_server import RedisServer
 from kvcluster.rpc.sockets import connect_local
+from kvcluster.transfer import host_copy
 from kvcluster.transfer.device_memory import import_cupy, require_fit
 from kvcluster.transfer.gpus import visible_gpus
 from kvcluster.transfer.host_memory import SHARED_MEMORY_FOLDER, available_bytes
@@ -58,6 +59,7 @@ def examine(config: Config, machine: Machine) -> list[Finding]:
         "nccl": _nccl(config, has_cuda=cuda[0] == "ok"),
         "shared_memory": _shared_memory(config, machine.on_gpus, to_start),
         "host_memory": _host_memory(config, to_start),
+        "host_copy": _host_copy(machine.on_gpus),
     }
     found = [Finding(check, machine.name, *verdict) for check, verdict in verdicts.items()]
     return [*found, *_links(config, machine, own)]
@@ -141,6 +143,15 @@ def _host_memory(config: Config, to_start: int) -> _Verdict:
         return "skip", "there is no host tier"
     fix = "raise the container's memory limit, or lower pool.host_size"
     return _room(available_bytes(), to_start * config.pool.host_size, fix)
+
+
+def _host_copy(on_gpus: bool) -> _Verdict:
+    if on_gpus:
+        return "skip", "its pools are on GPUs"
+    if host_copy.is_compiled():
+        return "ok", "compiled"
+    fix = "install a C compiler and Python's headers, then install kvcluster again"
+    return "warn", "it was not compiled, so saves and loads take numpy, which is slower", fix
 
 
 def _room(free: int, needed: int, fix: str) -> _Verdict:

@@ -12,6 +12,7 @@ from kvcluster.transfer.device_memory import DeviceMemory, import_cupy
 from kvcluster.transfer.extents import Extent, PageShape
 from kvcluster.transfer.gpus import visible_gpus
 from kvcluster.transfer.host_memory import HostBuffer
+from kvcluster.transfer.planes import StridedBytes
 from kvcluster.transfer.relay import Relay
 
 _STAGED_BYTES = 64 << 20
@@ -75,11 +76,11 @@ def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
         yield
 
 
-def strided_bytes(plane: torch.Tensor) -> kernels.StridedBytes:
+def strided_bytes(plane: torch.Tensor) -> StridedBytes:
     size = plane.element_size()
     blocks, tokens, heads, width = plane.shape
     block_stride, token_stride, head_stride, _ = plane.stride()
-    return kernels.StridedBytes(
+    return StridedBytes(
         plane.data_ptr(),
         (blocks, tokens, heads, width * size),
         (block_stride * size, token_stride * size, head_stride * size),

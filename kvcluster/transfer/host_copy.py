@@ -1,20 +1,39 @@
-"""Copies between a host pool's pages and an engine's host tensors."""
+"""Copies between host memory's pages and an engine's host tensors, or other pages."""
 
 import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster.transfer.extents import PageShape
+from kvcluster.errors import PoolError
+from kvcluster.transfer import numpy_copy
+from kvcluster.transfer.extents import Extent, PageShape, joint_pieces
+from kvcluster.transfer.numpy_copy import Bytes
+from kvcluster.transfer.planes import StridedBytes, page_table, plane_table
 
-Bytes = NDArray[np.uint8]
-
-_MIN_RUN_BYTES = 8 << 10  # below this, a numpy call for each run costs more than a second copy
-_GATHER_BYTES = 256 << 10  # stays in a core's cache between the gather and the scatter
-_THREAD_BYTES = 8 << 20  # a millisecond's work, which pays for starting a thread
+_STREAMED_BYTES = 2 << 20  # a smaller copy is better left in the cache, for its reader
+_THREAD_BYTES = 4 << 20  # which pays for starting one
 _MAX_THREADS = 4
+
+
+def _import_compiled() -> Callable[..., None] | None:
+    try:
+        module: Any = import_module("kvcluster.transfer._streaming")
+    except ImportError:  # it was installed without a C compiler
+        return None
+    copy: Callable[..., None] = module.copy_pages
+    return copy
+
+
+_compiled = _import_compiled()
+
+
+def is_compiled() -> bool:
+    return _compiled is not None
 
 
 def copy_pages(
@@ -26,70 +45,62 @@ def copy_pages(
     page: PageShape,
 ) -> None:
     """`planes` are `(blocks, tokens, heads, bytes)`. Block `blocks[i]` goes with `offsets[i]`."""
-    sizes = [plane[0].size for plane in planes]
-    page_bytes, starts = page
-    table = pool[: len(pool) // page_bytes * page_bytes].reshape(-1, page_bytes)
-    stored = [
-        table[:, start : start + size].reshape(-1, *plane.shape[1:])
-        for plane, start, size in zip(planes, starts, sizes, strict=True)
-    ]
-    pages, ids = np.asarray(offsets) // page_bytes, np.asarray(blocks)
-    sources, destinations = (planes, stored) if to_pool else (stored, planes)
-    rows, to_rows = (ids, pages) if to_pool else (pages, ids)
-    pairs, order = list(zip(sources, destinations, strict=True)), np.argsort(rows)
-
-    def move(some: NDArray[np.intp]) -> None:
-        _move(pairs, rows[some], to_rows[some], max(sizes))
-
-    # Copies this small do not bypass the cache, so one core falls well short of a large memcpy.
-    num_threads = min(len(rows) * sum(sizes) // _THREAD_BYTES, len(rows), _MAX_THREADS)
-    if num_threads > 1:
-        num_threads = min(num_threads, len(os.sched_getaffinity(0)))
-    if num_threads <= 1:
-        move(order)
-        return
-    ours, *theirs = np.array_split(order, num_threads)
-    # Leaving the block waits for every thread, so that none writes after a failure is raised.
-    with ThreadPoolExecutor(len(theirs), "kvcluster-copy") as threads:
-        moves = [threads.submit(move, some) for some in theirs]
-        move(ours)
-    for each in moves:
-        each.result()
+    strided = [_strided(plane) for plane in planes]
+    pages = page_table(offsets, blocks)
+    _require_within(len(pool), strided, page.starts, pages)
+    if _compiled:
+        _run(_compiled, pool, strided, page.starts, pages, to_pool)
+    else:
+        numpy_copy.copy_pages(pool, planes, offsets, blocks, to_pool, page)
 
 
-def _move(
-    pairs: list[tuple[Bytes, Bytes]],
-    rows: NDArray[np.int64],
-    to_rows: NDArray[np.int64],
-    row_bytes: int,
+def copy_extents(
+    to: Bytes, destination: Sequence[Extent], origin: Bytes, source: Sequence[Extent]
 ) -> None:
-    """For each (source, destination), `destination[to_rows] = source[rows]`. `rows` ascend."""
-    gaps, max_runs = np.diff(rows) != 1, len(rows) * row_bytes // _MIN_RUN_BYTES
-    if runs := _runs(gaps | (np.diff(to_rows) != 1), max_runs):
-        for start, length in runs:
-            row, to_row = int(rows[start]), int(to_rows[start])
-            run, to_run = slice(row, row + length), slice(to_row, to_row + length)
-            for source, destination in pairs:
-                destination[to_run] = source[run]
+    """No destination may overlap a source."""
+    if not _compiled:
+        for (start, size), (target, _) in joint_pieces(source, destination):
+            to[target : target + size] = origin[start : start + size]
         return
-    # numpy scatters a slice in one copy, but gathers through a temporary.
-    if runs := _runs(gaps, max_runs // 4):
-        for start, length in runs:
-            run, to_some = slice(rows[start], rows[start] + length), to_rows[start : start + length]
-            for source, destination in pairs:
-                destination[to_some] = source[run]
-        return
-    step = max(_GATHER_BYTES // row_bytes, 1)
-    for start in range(0, len(rows), step):
-        some, to_some = rows[start : start + step], to_rows[start : start + step]
-        for source, destination in pairs:
-            destination[to_some] = source[some]
+    by_size: defaultdict[int, list[int]] = defaultdict(list)
+    for (target, _), (start, size) in zip(destination, source, strict=True):
+        by_size[size] += target, start
+    for size, pairs in by_size.items():
+        # To the copy, the source is a tensor that has a block at every byte.
+        plane = StridedBytes(origin.ctypes.data, (len(origin) - size + 1, 1, 1, size), (1, 0, 0))
+        pages = np.array(pairs, np.int64).reshape(-1, 2)
+        _require_within(len(to), [plane], [0], pages)
+        _run(_compiled, to, [plane], [0], pages, to_pool=True)
 
 
-def _runs(breaks: NDArray[np.bool_], limit: int) -> list[tuple[int, int]]:
-    """Each run's start and length, or none if there are over `limit`. Break i follows row i."""
-    starts = np.append(0, np.flatnonzero(breaks) + 1)
-    if len(starts) > limit:
-        return []
-    lengths = np.diff(starts, append=len(breaks) + 1)
-    return list(zip(starts.tolist(), lengths.tolist(), strict=True))
+def _strided(plane: Bytes) -> StridedBytes:
+    blocks, tokens, heads, width = plane.shape
+    block_stride, token_stride, head_stride, _ = plane.strides
+    return StridedBytes(
+        plane.ctypes.data, (blocks, tokens, heads, width), (block_stride, token_stride, head_stride)
+    )
+
+
+def _require_within(
+    pool_bytes: int, planes: Sequence[StridedBytes], starts: Sequence[int], pages: NDArray[np.int64]
+) -> None:
+    offsets, blocks = pages.T
+    end = max(start + plane.block_bytes for start, plane in zip(starts, planes, strict=True))
+    if offsets.min() < 0 or int(offsets.max()) + end > pool_bytes:
+        raise PoolError(f"a page lies outside the pool's {pool_bytes} bytes")
+    if blocks.min() < 0 or blocks.max() >= min(plane.shape[0] for plane in planes):
+        raise PoolError("a block lies outside its tensor")
+
+
+def _run(
+    copy: Callable[..., None],
+    pool: Bytes,
+    planes: Sequence[StridedBytes],
+    starts: Sequence[int],
+    pages: NDArray[np.int64],
+    to_pool: bool,
+) -> None:
+    num_bytes = len(pages) * sum(plane.block_bytes for plane in planes)
+    num_threads = min(num_bytes // _THREAD_BYTES, len(os.sched_getaffinity(0)), _MAX_THREADS)
+    streams = num_bytes >= _STREAMED_BYTES
+    copy(pool, plane_table(planes, starts), pages, to_pool, streams, num_threads)

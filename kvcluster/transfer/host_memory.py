@@ -15,7 +15,8 @@ import numpy as np
 
 from kvcluster.config.sizes import format_size
 from kvcluster.errors import PoolError
-from kvcluster.transfer.extents import Extent, joint_pieces
+from kvcluster.transfer.extents import Extent
+from kvcluster.transfer.host_copy import copy_extents
 
 SHARED_MEMORY_FOLDER = "/dev/shm"
 _CGROUP_FOLDER = Path("/sys/fs/cgroup")
@@ -62,8 +63,7 @@ class HostBuffer:
     def copy_from(
         self, other: "HostBuffer", source: Sequence[Extent], destination: Sequence[Extent]
     ) -> None:
-        for (origin, size), (target, _) in joint_pieces(source, destination):
-            self.array[target : target + size] = other.array[origin : origin + size]
+        copy_extents(self.array, destination, other.array, source)
 
     @contextmanager
     def readable(self, pages: Sequence[Extent]) -> Iterator[list[memoryview]]:

@@ -12,24 +12,11 @@ from numpy.typing import NDArray
 from kvcluster.transfer.checksum import key_seed
 from kvcluster.transfer.device_memory import import_cupy
 from kvcluster.transfer.extents import Extent, PageShape
+from kvcluster.transfer.planes import StridedBytes, page_table, plane_table
 
 SOURCE = files("kvcluster.transfer").joinpath("kernels.cu").read_text()
 THREADS = 256
-_PLANE_FIELDS = 8
 _CHECKSUM_BYTES_PER_BLOCK = 256 << 10
-
-
-@dataclass(frozen=True)
-class StridedBytes:
-    """An engine tensor as `(blocks, tokens, heads, bytes)`, its last axis contiguous."""
-
-    address: int
-    shape: tuple[int, int, int, int]
-    strides: tuple[int, int, int]
-
-    @property
-    def block_bytes(self) -> int:
-        return self.shape[1] * self.shape[2] * self.shape[3]
 
 
 @dataclass(frozen=True)
@@ -49,34 +36,13 @@ def copy_launch(
     starts: Sequence[int] | None = None,
 ) -> Launch:
     """One launch for all planes and pages, with the widest word that every address allows."""
-    rows = []
     starts = starts or PageShape.packed(plane.block_bytes for plane in planes).starts
-    for plane, page_offset in zip(planes, starts, strict=True):
-        _, tokens, heads, piece = plane.shape
-        block_stride, token_stride, head_stride = plane.strides
-        if heads == 1 or head_stride == piece:
-            piece, heads, head_stride = piece * heads, 1, 0
-            if tokens == 1 or token_stride == piece:
-                piece, tokens, token_stride = piece * tokens, 1, 0
-        rows.append(
-            (
-                plane.address,
-                block_stride,
-                token_stride,
-                head_stride,
-                tokens,
-                heads,
-                piece,
-                page_offset,
-            )
-        )
-    plane_table = np.array(rows, np.int64).reshape(-1, _PLANE_FIELDS)
-    page_table = np.column_stack((offsets, blocks)).astype(np.int64)
-    in_bytes = np.append(plane_table[:, (0, 1, 2, 3, 6, 7)], page_table[:, 0])
+    rows, pages = plane_table(planes, starts), page_table(offsets, blocks)
+    in_bytes = np.append(rows[:, (0, 1, 2, 3, 6, 7)], pages[:, 0])
     bits = int(np.bitwise_or.reduce(in_bytes))
     word = next(size for size in (16, 4, 1) if bits % size == 0)
-    table = np.append(plane_table, page_table)
-    return Launch(f"copy_pages_{word}", (len(offsets), len(planes)), table, plane_table.nbytes)
+    grid = (len(offsets), len(planes))
+    return Launch(f"copy_pages_{word}", grid, np.append(rows, pages), rows.nbytes)
 
 
 def checksum_launch(keys: Sequence[bytes], pages: Sequence[Extent]) -> Launch:

@@ -8,6 +8,7 @@ import pytest
 
 from kvcluster.deploy.checkup import Machine, examine
 from kvcluster.transfer.gpus import visible_gpus
+from kvcluster.transfer.host_copy import is_compiled
 from tests.deploy.commands import write_config
 
 
@@ -48,6 +49,7 @@ def test_without_ray_it_still_checks_this_machine(doctor, redis_server):
         ["skip", "nccl"],
         ["ok", "shared_memory"],
         ["skip", "host_memory"],
+        *([["ok", "host_copy"]] if is_compiled() else [["warn", "host_copy"], ["fix:", "install"]]),
     ]
 
 

@@ -25,6 +25,7 @@ def check(layout, dtype, shapes, pages, blocks, to_pool):
     check_copy(copy, memory.array, layout, dtype, shapes, pages, blocks, to_pool)
 
 
+@pytest.mark.usefixtures("each_host_copy")
 @pytest.mark.parametrize("to_pool", [True, False])
 class TestExactBytes:
     @pytest.mark.parametrize("shapes", [SMALL, LARGE], ids=["small", "large"])

@@ -5,8 +5,12 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from kvcluster.errors import PoolError
 from kvcluster.transfer import host_copy
-from kvcluster.transfer.extents import PageShape
+from kvcluster.transfer.extents import Extent, PageShape
+from tests.transfer.layouts import noise
+
+pytestmark = pytest.mark.usefixtures("each_host_copy")
 
 NUM_PLANES, NUM_BLOCKS = 4, 500
 
@@ -43,4 +47,28 @@ def test_a_copy_is_exact_on_any_number_of_cores_and_stages_no_payload(
 
     assert np.array_equal(table, expected_table)
     assert np.array_equal(planes, expected_planes)
-    assert peak < num_cores * 400_000  # the payload is 4 MB or more
+    assert peak < 400_000  # the payload is 4 MB or more
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_extents_of_any_size_and_alignment_move_exactly(seed):
+    rng, origin = random.Random(seed), noise(1 << 21)
+    sizes = rng.choices([1, 63, 64, 255, 256, 257, 319, 4096, 32_768, 32_833, 100_001], k=18)
+    source = [Extent(rng.randrange(len(origin) - size), size) for size in sizes]
+    destination = [Extent(n * 110_000 + rng.randrange(128), size) for n, size in enumerate(sizes)]
+    to, expected = noise(1 << 21, 1), noise(1 << 21, 1)
+    for (start, size), (target, _) in zip(source, destination, strict=True):
+        expected[target : target + size] = origin[start : start + size]
+    host_copy.copy_extents(to, destination, origin, source)
+    assert np.array_equal(to, expected)
+
+
+@pytest.mark.parametrize(
+    ("offset", "block", "cause"),
+    [(-512, 0, "pool"), (1024, 0, "pool"), (513, 0, "pool"), (0, 2, "tensor"), (0, -1, "tensor")],
+)
+def test_a_copy_out_of_bounds_is_refused_before_it_writes(offset, block, cause):
+    pool, plane = np.zeros(1024, np.uint8), np.ones((2, 1, 1, 512), np.uint8)
+    with pytest.raises(PoolError, match=cause):
+        host_copy.copy_pages(pool, [plane], [0, offset], [0, block], True, PageShape(512, [0]))
+    assert not pool.any()
