@@ -86,14 +86,13 @@ class _WatchedAllocator(Allocator):
         self.saved_bytes = 0
         self._server = server
 
-    def allocate(self, band: int) -> Handle | None:
-        handle = super().allocate(band)
-        if handle is None:
+    def allocate(self, band: int, count: int = 1) -> list[Handle]:
+        handles = super().allocate(band, count)
+        if not handles:
             self._server.note_no_room()
-        else:
-            self.saved_bytes += self.geometry.bands[band].page_bytes
-        self._server.is_evicting = handle is None
-        return handle
+        self.saved_bytes += len(handles) * self.geometry.bands[band].page_bytes
+        self._server.is_evicting = not handles
+        return handles
 
 
 class Server:

@@ -52,6 +52,10 @@ def group_of(key: bytes) -> int:
     return key[0]
 
 
+def groups_of(keys: Iterable[bytes]) -> list[int]:
+    return [key[0] for key in keys]
+
+
 def split_key(key: bytes) -> tuple[bytes, bytes]:
     """The slice tag and the block hash."""
     return key[:SLICE_TAG_BYTES], key[SLICE_TAG_BYTES:]

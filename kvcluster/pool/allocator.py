@@ -1,8 +1,8 @@
 """Hands out a pool's pages. It touches no bytes."""
 
-from array import array
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, NewType
+from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
+from typing import NamedTuple, NewType, cast
 
 from kvcluster.errors import PoolError
 from kvcluster.pool.geometry import PoolGeometry
@@ -10,7 +10,9 @@ from kvcluster.pool.occupancy import Grid
 from kvcluster.pool.placement import Placement, Relocation
 
 Handle = NewType("Handle", int)
-"""Names one allocation, wherever it moves. It is a generation: none is handed out twice."""
+"""Names one allocation, wherever it moves. It is a generation and the page's first place, so none
+is handed out twice, and pages that were allocated side by side have consecutive handles."""
+_NONE = Handle(0)
 
 
 class PageMove(NamedTuple):
@@ -39,46 +41,60 @@ class Allocator:
             grid.others = [other for other in self._grids if other is not grid]
         self._chain = [self._grids[n] for n in geometry.chain]
         self._placement = Placement(self._chain, geometry.floor_bytes, geometry.total_bytes)
-        # A place is a page and its band in one integer, which takes less memory than a pair.
-        self._places: dict[Handle, int] = {}
-        self._handles = {grid: array("q", [0]) * grid.stop for grid in self._grids}  # by page
+        self._band_places = max(grid.stop for grid in self._grids)
+        self._num_places = self._band_places * len(self._chain)
+        self._handles = {grid: [_NONE] * grid.stop for grid in self._grids}  # by page
+        self._moved: dict[Handle, int] = {}  # to its page now
         self._last_unpinned = {grid: grid.start for grid in self._grids}
         self._generation = 0
 
-    def allocate(self, band: int) -> Handle | None:
-        """A pinned page of the band, or None when there is no room. Unpinned pages may move."""
-        grid = self._grid(band)
-        free_bytes = self.geometry.total_bytes - self.geometry.floor_bytes - self.used_bytes
+    @property
+    def free_bytes(self) -> int:
+        return self.geometry.total_bytes - self.geometry.floor_bytes - self.used_bytes
+
+    def allocate(self, band: int, count: int = 1) -> list[Handle]:
+        """Up to `count` neighbouring pages of the band, pinned, or none when there is no room.
+
+        Unpinned pages may move.
+        """
+        grid, free_bytes = self._grid(band), self.free_bytes
         if free_bytes < grid.page_bytes:
-            return None
-        if (page := self._placement.hole(grid)) is None:
-            if (room := self._placement.make_room(grid, free_bytes)) is None:
-                return None
-            page, relocations = room
+            return []
+        if pages := self._placement.holes(grid, count):
+            page, count = pages.start, len(pages)
+        elif room := self._placement.make_room(grid, free_bytes):
+            (page, relocations), count = room, 1
             self._relocate(relocations, grid, page)
-        grid.take(page)
-        grid.pinned[page] = 1
-        self.used_bytes += grid.page_bytes
+        else:
+            return []
+        grid.take(page, count)
+        grid.pinned[page : page + count] = b"\1" * count
+        self.used_bytes += count * grid.page_bytes
         self._generation += 1
-        handle = Handle(self._generation)
-        self._record(handle, grid, page)
-        return handle
+        first = self._generation * self._num_places + grid.position * self._band_places + page
+        handles = cast(list[Handle], list(range(first, first + count)))
+        self._handles[grid][page : page + count] = handles
+        return handles
 
-    def free(self, handle: Handle) -> None:
-        grid, page = self._find(handle)
-        del self._places[handle]
-        grid.release(page)
-        self.used_bytes -= grid.page_bytes
+    def free(self, handles: Collection[Handle]) -> None:
+        if len(set(handles)) < len(handles):
+            raise PoolError("a handle would be freed twice")
+        for grid, page, count in self._runs(sorted(handles)):
+            self._handles[grid][page : page + count] = [_NONE] * count
+            grid.release(page, count)
+            self.used_bytes -= count * grid.page_bytes
+        for handle in handles if self._moved else ():
+            self._moved.pop(handle, None)
 
-    def pin(self, handle: Handle) -> None:
+    def pin(self, handles: Collection[Handle]) -> None:
         """A pinned page never moves, so its offset holds. It may be freed."""
-        grid, page = self._find(handle)
-        grid.pinned[page] = 1
+        for grid, page, count in self._runs(sorted(handles)):
+            grid.pinned[page : page + count] = b"\1" * count
 
-    def unpin(self, handle: Handle) -> None:
-        grid, page = self._find(handle)
-        grid.pinned[page] = 0
-        self._placement.forget_failures()
+    def unpin(self, handles: Collection[Handle]) -> None:
+        for grid, page, count in self._runs(sorted(handles)):
+            grid.pinned[page : page + count] = bytes(count)
+            self._placement.forget_failures()
 
     def could_make_room(self, band: int) -> bool:
         """Whether `allocate` would succeed once every unpinned page had been freed."""
@@ -92,24 +108,32 @@ class Allocator:
                 page = span[1]
         return False
 
-    def offset(self, handle: Handle) -> int:
-        """The page's first byte in the buffer, which is a multiple of its size."""
-        grid, page = self._find(handle)
-        return page * grid.page_bytes
+    def offsets(self, handles: list[Handle]) -> list[int]:
+        """Each page's first byte in the buffer, which is a multiple of its size."""
+        offsets: list[int] = []
+        for grid, page, count in self._runs(handles):
+            size = grid.page_bytes
+            offsets += range(page * size, (page + count) * size, size)
+        return offsets
 
     def check_invariants(self) -> None:
-        pages = sorted((self.offset(each), self._find(each)[0].page_bytes) for each in self._places)
+        live = {
+            handle: (grid, page)
+            for grid, handles in self._handles.items()
+            for page, handle in enumerate(handles)
+            if handle
+        }
+        pages = sorted((page * grid.page_bytes, grid.page_bytes) for grid, page in live.values())
         starts = [*(offset for offset, _ in pages), self.geometry.total_bytes]
         stops = [self.geometry.floor_bytes, *(offset + size for offset, size in pages)]
         borders = self._placement.borders
         rules = {
             "pages are disjoint and in bounds": all(map(int.__le__, stops, starts)),
             "used bytes are counted": self.used_bytes == sum(size for _, size in pages),
-            "handles match pages": all(self._handle_at(*self._find(h)) == h for h in self._places),
+            "handles match pages": all(self._find(each) == at for each, at in live.items()),
+            "only live pages have moved": self._moved.keys() <= live.keys(),
             "no page has leaked": len(pages) == sum(g.unused.bits.count(0) for g in self._grids),
-            "live pages are taken": not any(
-                grid.unused.bits[page] for grid, page in map(self._find, self._places)
-            ),
+            "live pages are taken": not any(grid.unused.bits[page] for grid, page in live.values()),
             "bands keep the chain's order": borders == sorted(borders),
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
@@ -136,22 +160,31 @@ class Allocator:
         sized = ((each, each.grid.page_bytes) for each in stage)
         self._move([PageMove(r.source * size, r.destination * size, size) for r, size in sized])
         for grid, source, destination, _ in stage:
-            self._record(self._handle_at(grid, source), grid, destination)
+            handles = self._handles[grid]
+            handles[destination], handles[source] = handles[source], _NONE
+            self._moved[handles[destination]] = destination
             self.moved_bytes += grid.page_bytes
 
-    def _record(self, handle: Handle, grid: Grid, page: int) -> None:
-        self._places[handle] = page * len(self._chain) + grid.position
-        self._handles[grid][page] = handle
-
-    def _handle_at(self, grid: Grid, page: int) -> Handle:
-        return Handle(self._handles[grid][page])
+    def _runs(self, handles: list[Handle]) -> list[tuple[Grid, int, int]]:
+        """The band, first page and length of each run of neighbours, in the handles' order."""
+        if not handles:
+            return []
+        runs = []
+        breaks = [n for n, (one, then) in enumerate(pairwise(handles), 1) if one + 1 != then]
+        for start, stop in pairwise((0, *breaks, len(handles))):
+            grid, page = self._find(handles[start])
+            if self._handles[grid][page : page + stop - start] == handles[start:stop]:
+                runs.append((grid, page, stop - start))
+            else:
+                runs += [(*self._find(each), 1) for each in handles[start:stop]]
+        return runs
 
     def _find(self, handle: Handle) -> tuple[Grid, int]:
-        try:
-            page, position = divmod(self._places[handle], len(self._chain))
-        except KeyError:
-            raise PoolError(f"handle {handle} is stale: its page was already freed") from None
-        return self._chain[position], page
+        position, page = divmod(handle % self._num_places, self._band_places)
+        grid, page = self._chain[position], self._moved.get(handle, page)
+        if not (handle and page < grid.stop and self._handles[grid][page] == handle):
+            raise PoolError(f"handle {handle} is stale: its page was already freed")
+        return grid, page
 
     def _grid(self, band: int) -> Grid:
         if not 0 <= band < len(self._grids):

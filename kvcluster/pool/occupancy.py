@@ -32,18 +32,19 @@ class Grid:
         """The start and stop of the usable pages that lie wholly in a range of bytes."""
         return max(-(-low // self.page_bytes), self.start), min(high // self.page_bytes, self.stop)
 
-    def take(self, page: int) -> None:
-        self.unused.bits[page] = self.vacant.bits[page] = 0
+    def take(self, page: int, count: int = 1) -> None:
+        self.unused.discard(page, page + count)
+        self.vacant.discard(page, page + count)
         for other in self.others:
-            other.vacant.discard(*self._overlapped(page, other))
+            other.vacant.discard(*self._overlapped(page, other, count))
 
-    def release(self, page: int) -> None:
-        """If a page was taken on top of this one, `take` it again afterwards."""
-        self.unused.add(page, page + 1)
-        self.vacant.add(page, page + 1)
-        self.pinned[page] = 0
+    def release(self, page: int, count: int = 1) -> None:
+        """If a page was taken on top of these, `take` it again afterwards."""
+        self.unused.add(page, page + count)
+        self.vacant.add(page, page + count)
+        self.pinned[page : page + count] = bytes(count)
         for other in self.others:
-            start, stop = self._overlapped(page, other)
+            start, stop = self._overlapped(page, other, count)
             if start < stop and not other.is_clear(start):
                 start += 1
             if start < stop and not other.is_clear(stop - 1):
@@ -79,9 +80,9 @@ class Grid:
             if self.pinned[page] and self.unused.bits[page]:
                 raise PoolError(f"the free page at {page * self.page_bytes} is pinned")
 
-    def _overlapped(self, page: int, other: "Grid") -> tuple[int, int]:
-        low = page * self.page_bytes
-        start, stop = low // other.page_bytes, -(-(low + self.page_bytes) // other.page_bytes)
+    def _overlapped(self, page: int, other: "Grid", count: int = 1) -> tuple[int, int]:
+        low, high = page * self.page_bytes, (page + count) * self.page_bytes
+        start, stop = low // other.page_bytes, -(-high // other.page_bytes)
         if other.start <= start and stop <= other.stop:  # the common case, on the hottest path
             return start, stop
         return max(start, other.start), min(stop, other.stop)

@@ -46,6 +46,18 @@ class Placement:
         """The vacant page between the band's borders that is nearest to its end of the buffer."""
         return grid.vacant.find(*self._home(grid), highest=self._grows_down(grid))
 
+    def holes(self, grid: Grid, count: int) -> range:
+        """`hole`, and the vacant pages that follow it inward, up to `count` in all."""
+        if (page := self.hole(grid)) is None:
+            return range(0)
+        (start, stop), vacant = self._home(grid), grid.vacant.bits
+        if self._grows_down(grid):
+            start = max(start, page + 1 - count)
+            return range(max(vacant.rfind(0, start, page) + 1, start), page + 1)
+        stop = min(stop, page + count)
+        taken = vacant.find(0, page, stop)
+        return range(page, stop if taken < 0 else taken)
+
     def make_room(self, grid: Grid, free_bytes: int) -> tuple[int, list[Relocation]] | None:
         """Takes a page and the relocations' destinations. Their sources are left taken."""
         self._free_bytes = free_bytes

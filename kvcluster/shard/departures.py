@@ -2,25 +2,22 @@
 
 import time
 from array import array
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 _REMEMBERED = 1 << 15  # of each cause, in 512 KiB
 
 
-class _Ring:
+class _Latest:
     """Keys by their 64-bit hashes, which will do for an explanation."""
 
     def __init__(self) -> None:
         self.hashes, self.times = array("q"), array("d")
-        self._oldest = 0
 
-    def add(self, key: bytes) -> None:
-        if len(self.hashes) < _REMEMBERED:
-            self.hashes.append(hash(key))
-            self.times.append(time.monotonic())
-        else:
-            self.hashes[self._oldest], self.times[self._oldest] = hash(key), time.monotonic()
-            self._oldest = (self._oldest + 1) % _REMEMBERED
+    def add(self, keys: Collection[bytes]) -> None:
+        self.hashes.extend(map(hash, keys))
+        self.times += array("d", [time.monotonic()]) * len(keys)
+        if len(self.hashes) > _REMEMBERED * 17 // 16:  # so that it shifts the rest only at times
+            del self.hashes[:-_REMEMBERED], self.times[:-_REMEMBERED]
 
 
 class Departures:
@@ -28,20 +25,17 @@ class Departures:
 
     def __init__(self) -> None:
         # Apart, so that one large invalidation does not push every eviction out.
-        self._by_cause = {"evicted": _Ring(), "invalidated": _Ring()}
+        self._by_cause = {"evicted": _Latest(), "invalidated": _Latest()}
 
-    def on_eviction(self, then: Callable[[bytes], None]) -> Callable[[bytes], None]:
-        remember = self._by_cause["evicted"].add
-
-        def evicted(key: bytes) -> None:
-            remember(key)
-            then(key)
+    def on_eviction(self, then: Callable[[list[bytes]], None]) -> Callable[[list[bytes]], None]:
+        def evicted(keys: list[bytes]) -> None:
+            self._by_cause["evicted"].add(keys)
+            then(keys)
 
         return evicted
 
-    def invalidated(self, keys: Iterable[bytes]) -> None:
-        for key in keys:
-            self._by_cause["invalidated"].add(key)
+    def invalidated(self, keys: Collection[bytes]) -> None:
+        self._by_cause["invalidated"].add(keys)
 
     def recall(self, keys: Collection[bytes]) -> list[tuple[float, str]]:
         """How many seconds ago, and why, for each time that one of them went."""

@@ -74,9 +74,9 @@ class Demotions:
         self._host.release(_COPY)
         return False
 
-    def _evicted(self, key: bytes) -> None:
-        self._host.pin(_TOUCH, [key], math.inf)
-        self.num_lost += not self._host.release(_TOUCH)
+    def _evicted(self, keys: list[bytes]) -> None:
+        self.num_lost += self._host.pin(_TOUCH, keys[::-1], math.inf).count(None)
+        self._host.release(_TOUCH)
 
 
 def _capacity(store: Store) -> int:

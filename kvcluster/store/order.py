@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kvcluster.store.records import Page, Run
 
@@ -36,14 +36,19 @@ class EvictionOrder:
         if self._num_listed > self._num_pages * 5 // 4 + _MIN_SLACK:
             self._sweep()
 
-    def remove(self, page: Page) -> None:
-        run, page.run = page.run, None
-        self._num_pages -= 1
-        while run and run[-1].run is not run:
-            run.pop()
-            self._num_listed -= 1
-            if not run:
-                self._num_listed += 1  # for the heap's entry
+    def remove(self, pages: Sequence[Page]) -> None:
+        runs: list[Run | None] = [None]
+        for page in pages:
+            if page.run is not runs[-1]:
+                runs.append(page.run)
+            page.run = None
+        self._num_pages -= len(pages)
+        for run in runs:
+            if run:
+                self._num_listed -= len(run)
+                while run and run[-1].run is not run:
+                    run.pop()
+                self._num_listed += len(run) or 1  # for the heap's entry
 
     def victim(self) -> Page | None:
         """It stays until removed."""

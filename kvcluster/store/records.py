@@ -25,8 +25,9 @@ class Page:
     origin: Origin
     pins: int = 0
     committed: bool = False
-    transient: bool = False
-    """Another rank stores it. It is here only while leased, and the index never hears of it."""
+    transient: bool = True
+    """It is not written yet, or another rank stores it. It is here only while leased, and the
+    index does not hear of it."""
     due_at: float = -math.inf
     """Pages are evicted in this order."""
     is_spare: bool = False

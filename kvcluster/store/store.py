@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import groupby, repeat
 
 from kvcluster.errors import PoolError
-from kvcluster.keys.ranks import group_of
+from kvcluster.keys.ranks import group_of, groups_of
 from kvcluster.pool.allocator import Allocator, Handle
+from kvcluster.store.catalogue import Catalogue
 from kvcluster.store.eviction import EvictionPolicy, LeastRecentlyUsed
 from kvcluster.store.invalidation import Selector
 from kvcluster.store.order import EvictionOrder
@@ -33,20 +35,20 @@ class Store:
         self.allocator = allocator
         self.policy = LeastRecentlyUsed() if policy is None else policy
         self.num_evictions = 0
-        self.spare_bytes = 0
         self.saved_bytes = 0
         self.peak_save_bytes = 0
         """The most that one save has added lately."""
-        self.pages_by_namespace: Counter[bytes] = Counter()
-        self.pages_by_group: Counter[int] = Counter()
-        self.on_eviction: Callable[[bytes], None] = lambda key: None
+        self.on_eviction: Callable[[list[bytes]], None] = lambda keys: None
+        """It hears of the last copies that go, in that order."""
         self._copying: dict[bytes, Page] = {}
         self._clock = clock
         self._page_bytes = [band.page_bytes for band in allocator.geometry.bands]
         self._order = EvictionOrder()
-        self._pages: dict[bytes, Page] = {}
         self._leases: dict[LeaseId, Lease] = {}
-        self._changes: dict[bytes, bool] = {}
+        self._catalogue = catalogue = Catalogue(self._page_bytes)
+        self._pages = catalogue.pages
+        self.pages_by_namespace, self.pages_by_group = catalogue.by_namespace, catalogue.by_group
+        self.drain_changes = catalogue.drain_changes
 
     def __len__(self) -> int:
         return len(self._pages)
@@ -58,6 +60,10 @@ class Store:
     def num_leases(self) -> int:
         return len(self._leases)
 
+    @property
+    def spare_bytes(self) -> int:
+        return self._catalogue.spare_bytes
+
     def pin(
         self, lease_id: LeaseId, keys: Sequence[bytes], ttl_s: float, *, is_use: bool = True
     ) -> list[int | None]:
@@ -66,16 +72,16 @@ class Store:
         What is read at the offsets is right only if `release` afterwards returns True.
         Without `is_use`, as for a spill, the pages stay as cold as they were.
         """
-        found = [self._pages.get(key) for key in keys]
+        found = list(map(self._pages.get, keys))
         pages = [page for page in found if page is not None]
         self._hold(pages)
         if is_use:
-            _postpone(pages, [self._clock() + self.policy.loaded()] * len(pages))
+            _postpone(pages, repeat(self._clock() + self.policy.loaded()))
         self.release(lease_id)
         if pages:
             self._leases[lease_id] = Lease(pages, self._clock() + ttl_s)
-        offset = self.allocator.offset
-        return [None if page is None else offset(page.handle) for page in found]
+        offsets = iter(self.allocator.offsets([page.handle for page in pages]))
+        return [None if page is None else next(offsets) for page in found]
 
     def reserve(
         self,
@@ -98,34 +104,36 @@ class Store:
         """
         if lease_id in self._leases:
             raise PoolError(f"lease {lease_id.number} is already in use")
-        chain = [None if even_if_present else self._pages.get(key) for key in keys]
-        # Held first, or room for this chain's tail could be made from its own prefix.
-        self._hold([page for page in chain if page is not None])
-        offsets, lacking_bytes, now = {}, 0, self._clock()
+        chain = [None] * len(keys) if even_if_present else list(map(self._pages.get, keys))
+        found = [page for page in chain if page is not None]
+        absent = [position for position, page in enumerate(chain) if page is None]
+        lacking, now = [keys[position] for position in absent], self._clock()
         due_at = {key: now + worth for key, worth in zip(keys, worths or (), strict=False)}
-        for position, key in enumerate(keys):
-            if chain[position] is None:
-                handle = self._allocate(group_of(key), spare, due_at.get(key, math.inf))
-                if handle is None:
-                    if spare is not None and self._demotion_would_help(spare):
-                        rest = zip(keys, chain, strict=True)
-                        lacking_bytes = sum(self.page_bytes(k) for k, page in rest if not page)
-                    break
-                own = origin if isinstance(origin, Origin) else origin[key]
-                chain[position] = Page(key, handle, own)
-                offsets[position] = self.allocator.offset(handle)
-        self._leases[lease_id] = Lease(
-            [page for page in chain if page is not None],
-            math.inf,
-            is_save=not (even_if_present or due_at),
-            due_at=due_at,
+        # Held first, or room for this chain's tail could be made from its own prefix.
+        self._hold(found)
+        lease = self._leases[lease_id] = Lease(
+            found, math.inf, is_save=not (even_if_present or due_at), due_at=due_at
         )
-        if lacking_bytes:
+        handles: list[Handle] = []
+        try:
+            for due, run in groupby(lacking, due_at.get) if due_at else [(None, iter(lacking))]:
+                if not self._allocate(list(run), handles, spare, math.inf if due is None else due):
+                    if spare is not None and self._demotion_would_help(spare):
+                        raise EvictionRefusedError(
+                            self._catalogue.num_bytes(lacking[len(handles) :])
+                        )
+                    break
+        except BaseException:
+            self.allocator.free(handles)
             self.release(lease_id)
-            raise EvictionRefusedError(lacking_bytes)
-        if not offsets:
+            raise
+        origins = repeat(origin) if isinstance(origin, Origin) else map(origin.__getitem__, lacking)
+        for position, page in zip(absent, map(Page, lacking, handles, origins), strict=False):
+            chain[position] = page
+        lease.pages = [page for page in chain if page is not None]
+        if not handles:
             self.commit(lease_id)  # all that it found is now wanted here, also if it was transient
-        return offsets
+        return dict(zip(absent, self.allocator.offsets(handles), strict=False))
 
     def commit(self, lease_id: LeaseId) -> bool:
         """Makes a reservation's pages, now fully written, readable. False if it is gone or void."""
@@ -137,49 +145,42 @@ class Store:
         lease = self._leases.get(lease_id)
         if lease is None or lease.is_void:
             return
-        added_bytes = 0
-        num_found = next(
-            (n for n, p in enumerate(lease.pages) if not p.committed), len(lease.pages)
-        )
-        for position, page in enumerate(lease.pages):
-            if not page.committed and (twin := self._pages.get(page.key)) is not None:
-                self.allocator.free(page.handle)  # another writer was faster
-                self._hold([twin])
-                lease.pages[position] = page = twin
-            elif not page.committed:
-                page.committed, page.transient, page.pins = True, True, 1
-                self._pages[page.key] = page
-                self.pages_by_namespace[page.origin.namespace] += 1
-                self.pages_by_group[group_of(page.key)] += 1
-                added_bytes += self.page_bytes(page.key)
-            if page.is_spare and page.key not in transient:
-                self._set_spare(page, False)
-            if page.transient and page.key not in transient:
-                page.transient = False
-                self._note_change(page.key, present=True)
-        self._grant(lease, num_found, added_bytes)
+        pages = lease.pages
+        written = [page for page in pages if not page.committed]
+        num_found = pages.index(written[0]) if written else len(pages)
+        added = self._catalogue.add(written)
+        for page in added:
+            page.committed, page.pins = True, 1
+        if len(added) < len(written):  # another writer was faster
+            late = [page for page in written if not page.committed]
+            self.allocator.free([page.handle for page in late])
+            self._hold([self._pages[page.key] for page in late])
+            pages = lease.pages = [p if p.committed else self._pages[p.key] for p in pages]
+        self._catalogue.keep([page for page in pages if page.key not in transient])
+        self._grant(lease, num_found, added)
 
     def release(self, lease_id: LeaseId) -> bool:
         """Ends a lease and frees what it left uncommitted. True if it was good until now."""
         lease = self._leases.pop(lease_id, None)
         if lease is None:
             return False
-        evictable = []
+        kept, unlisted, transient, listed = [], [], [], self._pages.get
         for page in reversed(lease.pages):
             if page.committed:
                 page.pins -= 1
             if page.pins:
                 continue
-            if self._pages.get(page.key) is not page:  # never committed, or invalidated
-                self.allocator.free(page.handle)
+            if listed(page.key) is not page:  # never committed, or invalidated
+                unlisted.append(page)
             elif page.transient:
-                self._unlink(page)
-                self.allocator.free(page.handle)
+                transient.append(page)
             else:
-                if page.key not in self._copying:
-                    self.allocator.unpin(page.handle)
-                evictable.append(page)
-        self._order.add(evictable)
+                kept.append(page)
+        if transient or unlisted:
+            self._unlink(transient)
+            self.allocator.free([page.handle for page in (*transient, *unlisted)])
+        self.allocator.unpin([page.handle for page in kept if page.key not in self._copying])
+        self._order.add(kept)
         return not lease.is_void
 
     def renew(self, lease_id: LeaseId, ttl_s: float) -> bool:
@@ -196,11 +197,8 @@ class Store:
         for lease in self._leases.values():
             lease.is_void |= any(matches(page.origin) for page in lease.pages)
         doomed = [page for page in self._pages.values() if matches(page.origin)]
-        for page in doomed:
-            if page.pins:
-                self._unlink(page)  # its last release frees the slot
-            else:
-                self._drop(page)
+        self._unlink([page for page in doomed if page.pins])  # the last release frees the slot
+        self._drop([page for page in doomed if not page.pins])
         return [page.key for page in doomed]
 
     def page_bytes(self, key: bytes) -> int:
@@ -208,13 +206,9 @@ class Store:
 
     def mark_spare(self, keys: Sequence[bytes], is_spare: bool = True) -> None:
         """A peer now keeps these, so they go first. Saving or receiving one again undoes it."""
-        found = (self._pages.get(key) for key in reversed(keys))
-        changed = [page for page in found if page is not None and page.is_spare != is_spare]
-        unleased = [page for page in dict.fromkeys(changed) if not page.pins]
-        for page in changed:
-            self._set_spare(page, is_spare)
-        for page in unleased:
-            self._order.remove(page)
+        found = filter(None, map(self._pages.get, reversed(keys)))
+        unleased = [page for page in self._catalogue.set_spare(found, is_spare) if not page.pins]
+        self._order.remove(unleased)
         self._order.add(unleased)
 
     def by_coldness(self) -> Iterator[list[Page]]:
@@ -234,16 +228,14 @@ class Store:
     def begin_copy(self, keys: Sequence[bytes]) -> list[int]:
         """Offsets of unleased pages, which stay in place, as cold and as evictable as before."""
         self._copying = {key: self._pages[key] for key in keys}
-        for page in self._copying.values():
-            self.allocator.pin(page.handle)
-        return [self.allocator.offset(page.handle) for page in self._copying.values()]
+        handles = [page.handle for page in self._copying.values()]
+        self.allocator.pin(handles)
+        return self.allocator.offsets(handles)
 
     def end_copy(self) -> bool:
         """True if what was read is right: no page went, and no writer needed them moved."""
         pages, self._copying = self._copying, {}
-        for page in pages.values():
-            if not page.pins:
-                self.allocator.unpin(page.handle)
+        self.allocator.unpin([page.handle for page in pages.values() if not page.pins])
         return bool(pages)
 
     def has(self, keys: Sequence[bytes]) -> list[bool]:
@@ -273,119 +265,120 @@ class Store:
             self.release(lease_id)
         return len(overdue)
 
-    def drain_changes(self, everything: bool = False) -> dict[bytes, bool]:
-        """Keys that came (True) or went (False) since the last call, or all that are present."""
-        changes, self._changes = self._changes, {}
-        if everything:
-            return {key: True for key, page in self._pages.items() if not page.transient}
-        return changes
-
     def check_invariants(self) -> None:
         self.allocator.check_invariants()
         leased = [page for lease in self._leases.values() for page in lease.pages]
         pins = Counter(page.handle for page in leased if page.committed)
         stored = self._pages.values()
         owned = {page.handle: page for page in (*stored, *leased)}.values()
-        bands = self.allocator.geometry.bands
-        rules = {
+        offsets = self.allocator.offsets([page.handle for page in owned])
+        rules = self._catalogue.invariants() | {
             "pins match leases": all(page.pins == pins[page.handle] for page in owned),
             "transient pages are leased": all(page.pins for page in stored if page.transient),
             "unleased pages are evictable": Counter(self._order)
             == Counter(page for page in stored if not page.pins),
-            "spare copies are counted": self.spare_bytes
-            == sum(self.page_bytes(page.key) for page in stored if page.is_spare),
-            "no page shares a slot": len({self.allocator.offset(p.handle) for p in owned})
-            == len(owned),
+            "no page shares a slot": len(set(offsets)) == len(owned),
             "no slot has leaked": self.allocator.used_bytes
-            == sum(bands[group_of(page.key)].page_bytes for page in owned),
-            "groups are counted": self.pages_by_group == Counter(map(group_of, self._pages)),
-            "namespaces are counted": self.pages_by_namespace
-            == Counter(page.origin.namespace for page in stored),
+            == self._catalogue.num_bytes(page.key for page in owned),
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise PoolError(f"the store's invariants are broken: {', '.join(broken)}")
 
     def _hold(self, pages: Sequence[Page]) -> None:
+        first = []
         for page in pages:
             if not page.pins:
-                if page.key not in self._copying:
-                    self.allocator.pin(page.handle)
-                self._order.remove(page)
+                first.append(page)
             page.pins += 1
+        self.allocator.pin([page.handle for page in first])
+        self._order.remove(first)
 
-    def _grant(self, lease: Lease, num_found: int, added_bytes: int) -> None:
+    def _grant(self, lease: Lease, num_found: int, added: Sequence[Page]) -> None:
         pages, now = lease.pages, self._clock()
         if lease.due_at:
             for page in pages:  # of several chains, so one's worth says nothing of another's
                 page.due_at = max(page.due_at, lease.due_at[page.key])
         elif lease.is_save:
             lease.is_save = False  # a second `fill` is not a second request
+            added_bytes = self._catalogue.num_bytes([page.key for page in added])
             self.saved_bytes += added_bytes
             self.peak_save_bytes = max(added_bytes, self.peak_save_bytes * 15 // 16)
             granted, num_shared = self.policy.saved([page.key for page in pages], num_found)
             for page in pages[num_shared:]:
                 page.due_at = -math.inf
             due_at = {seconds: now + seconds for seconds in set(granted)}  # one float for a run
-            _postpone(pages, [due_at[seconds] for seconds in granted])
+            _postpone(pages, map(due_at.__getitem__, reversed(granted)))
         else:
-            _postpone(pages, [now + self.policy.loaded()] * len(pages))
+            _postpone(pages, repeat(now + self.policy.loaded()))
 
-    def _set_spare(self, page: Page, is_spare: bool) -> None:
-        self.spare_bytes += (is_spare - page.is_spare) * self.page_bytes(page.key)
-        page.is_spare = is_spare
+    def _allocate(
+        self,
+        keys: list[bytes],
+        handles: list[Handle],
+        spare: Container[bytes] | None,
+        due_at: float,
+    ) -> bool:
+        """Adds to `handles` one for each key, evicting as it must. False if it ran out of room."""
+        wanted_bytes = self._catalogue.num_bytes(keys)
+        for band, run in groupby(groups_of(keys)):
+            count = len(list(run))
+            while count:
+                if some := self.allocator.allocate(band, count):
+                    handles += some
+                    count -= len(some)
+                    wanted_bytes -= len(some) * self._page_bytes[band]
+                elif not (victims := self._victims(wanted_bytes, spare, due_at)):
+                    return False
+                elif self.allocator.could_make_room(band):
+                    last_copies = [page.key for page in victims if not page.is_spare]
+                    self._drop(victims)
+                    self.num_evictions += len(victims)
+                    self.on_eviction(last_copies)
+                elif spare is not None or not self.end_copy():
+                    return False
+        return True
 
-    def _allocate(self, band: int, spare: Container[bytes] | None, due_at: float) -> Handle | None:
-        while (handle := self.allocator.allocate(band)) is None:
-            page = self._order.victim()
-            if page is None or _is_needed(page, spare):
-                return None
-            if page.due_at >= due_at and not page.is_spare:
-                return None
-            if self.allocator.could_make_room(band):
-                was_spare = page.is_spare
-                self._drop(page)
-                self.num_evictions += 1
-                if not was_spare:
-                    self.on_eviction(page.key)
-            elif spare is not None or not self.end_copy():
-                return None
-        return handle
+    def _victims(
+        self, wanted_bytes: int, spare: Container[bytes] | None, due_at: float
+    ) -> list[Page]:
+        """The next to go: as many as leave `wanted_bytes` free, if they may, and at least one."""
+        victims: list[Page] = []
+        lacking_bytes = wanted_bytes - self.allocator.free_bytes
+        for page in self._order if lacking_bytes > 0 else filter(None, [self._order.victim()]):
+            if not page.is_spare and (
+                page.due_at >= due_at or (spare is not None and page.key not in spare)
+            ):
+                break
+            victims.append(page)
+            lacking_bytes -= self._page_bytes[group_of(page.key)]
+            if lacking_bytes <= 0:
+                break
+        return victims
 
     def _demotion_would_help(self, spare: Container[bytes]) -> bool:
         page = self._order.victim()
-        return page is not None and (_is_needed(page, spare) or bool(self._copying))
+        return page is not None and (
+            bool(self._copying) or not (page.is_spare or page.key in spare)
+        )
 
-    def _drop(self, page: Page) -> None:
-        self._order.remove(page)
-        self._unlink(page)
-        self.allocator.free(page.handle)
+    def _drop(self, pages: Sequence[Page]) -> None:
+        self._order.remove(pages)
+        self._unlink(pages)
+        self.allocator.free([page.handle for page in pages])
 
-    def _unlink(self, page: Page) -> None:
-        if page.key in self._copying:
+    def _unlink(self, pages: Sequence[Page]) -> None:
+        if self._copying and any(page.key in self._copying for page in pages):
             self.end_copy()
-        if page.is_spare:
-            self._set_spare(page, False)
-        del self._pages[page.key]
-        self.pages_by_group[group_of(page.key)] -= 1
-        namespace = page.origin.namespace
-        self.pages_by_namespace[namespace] -= 1
-        if not self.pages_by_namespace[namespace]:
-            del self.pages_by_namespace[namespace]
-        if not page.transient:
-            self._note_change(page.key, present=False)
-
-    def _note_change(self, key: bytes, present: bool) -> None:
-        # Coming and going cancel out, which bounds the backlog while nobody drains it.
-        if self._changes.pop(key, None) is None:
-            self._changes[key] = present
+        self._catalogue.remove(pages)
 
 
-def _is_needed(page: Page, spare: Container[bytes] | None) -> bool:
-    return spare is not None and not page.is_spare and page.key not in spare
-
-
-def _postpone(chain: Sequence[Page], due_times: Sequence[float]) -> None:
-    """No page comes due before those after it, so a tail always goes before its prefix."""
+def _postpone(chain: Sequence[Page], due_times: Iterable[float]) -> None:
+    """`due_times` are from the last page back. No page comes due before those after it, so a
+    tail always goes before its prefix."""
     latest = -math.inf
-    for page, due_at in zip(reversed(chain), reversed(due_times), strict=True):
-        page.due_at = latest = max(latest, due_at, page.due_at)
+    for page, due_at in zip(reversed(chain), due_times, strict=False):
+        if due_at > latest:
+            latest = due_at
+        if page.due_at > latest:
+            latest = page.due_at
+        page.due_at = latest

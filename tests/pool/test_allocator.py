@@ -33,39 +33,42 @@ class Pool:
         for source, destination, size in moves:
             self.raw[destination : destination + size] = self.raw[source : source + size]
 
-    def allocate(self, band, pinned=False):
-        handle = self.allocator.allocate(band)
-        if handle is not None:
-            offset, size = self.allocator.offset(handle), self.sizes[band]
+    def allocate(self, band, pinned=False, count=1):
+        """The first of them, or None."""
+        handles, size = self.allocator.allocate(band, count), self.sizes[band]
+        assert len(handles) <= count
+        for handle, offset in zip(handles, self.offsets(handles), strict=True):
             self.contents[handle] = self.raw[offset : offset + size] = self.random.randbytes(size)
             self.pinned[handle] = offset
-            if not pinned:
-                self.unpin(handle)
-        return handle
+        if not pinned:
+            self.unpin(*handles)
+        return next(iter(handles), None)
 
     def fill(self, band, pinned=False):
         return list(iter(lambda: self.allocate(band, pinned), None))
 
-    def pin(self, handle):
-        self.allocator.pin(handle)
-        self.pinned[handle] = self.allocator.offset(handle)
+    def pin(self, *handles):
+        self.allocator.pin(handles)
+        self.pinned.update(zip(handles, self.offsets(handles), strict=True))
 
-    def unpin(self, handle):
-        self.allocator.unpin(handle)
-        self.pinned.pop(handle, None)
+    def unpin(self, *handles):
+        self.allocator.unpin(handles)
+        for handle in handles:
+            self.pinned.pop(handle, None)
 
-    def free(self, handle):
-        self.allocator.free(handle)
-        del self.contents[handle]
-        self.pinned.pop(handle, None)
+    def free(self, *handles):
+        self.allocator.free(handles)
+        for handle in handles:
+            del self.contents[handle]
+            self.pinned.pop(handle, None)
 
     def offsets(self, handles):
-        return [self.allocator.offset(each) for each in handles]
+        return self.allocator.offsets(list(handles))
 
     def check(self):
         self.allocator.check_invariants()
-        for handle, content in self.contents.items():
-            offset = self.allocator.offset(handle)
+        offsets = self.offsets(self.contents)
+        for (handle, content), offset in zip(self.contents.items(), offsets, strict=True):
             assert self.raw[offset : offset + len(content)] == content
             assert offset % len(content) == 0
             assert self.pinned.get(handle, offset) == offset
@@ -80,6 +83,26 @@ def test_the_ends_grow_inward_and_reuse_holes_first():
     pool.free(down[1])
     assert pool.offsets([pool.allocate(0), pool.allocate(1)]) == [16, 80]
     assert pool.allocator.moved_bytes == 0
+
+
+def test_a_run_is_of_neighbours_and_stops_at_a_live_page():
+    pool = Pool([4, 10], 200)
+    up, down = (pool.allocator.allocate(band, 4) for band in (0, 1))
+    assert (pool.offsets(up), pool.offsets(down)) == ([12, 16, 20, 24], [160, 170, 180, 190])
+    pool.allocator.free([*up[:2], *down[2:]])
+    again = [pool.offsets(pool.allocator.allocate(band, 3)) for band in (0, 1)]
+    assert again == [[12, 16], [180, 190]]
+
+
+def test_one_stale_or_repeated_handle_frees_nothing():
+    allocator = Pool([4, 10], 200).allocator
+    handles = allocator.allocate(0, 4)
+    allocator.free(handles[2:3])
+    allocator.allocate(0)  # which takes its place
+    for some, cause in ((handles, "stale"), (handles[:1] * 2, "twice")):
+        with pytest.raises(PoolError, match=cause):
+            allocator.free(some)
+    assert allocator.used_bytes == 16
 
 
 @pytest.mark.parametrize("end", [0, 3])
@@ -145,11 +168,11 @@ def test_random_operations_never_overlap_change_or_leak_pages(seed):
             (band,) = rng.choices(range(len(sizes)), weights)
             allocate_or_evict(pool, band, rng)
         elif action < 0.77:
-            pool.pin(rng.choice(live))
+            pool.pin(*neighbours(live, rng))
         elif action < 0.95:
-            pool.unpin(rng.choice(list(pool.pinned) or live))
+            pool.unpin(*neighbours(list(pool.pinned) or live, rng))
         else:
-            pool.free(rng.choice(live))
+            pool.free(*neighbours(live, rng))
         if step % 4 == 0:
             pool.check()
     assert pool.allocator.moved_bytes > 0
@@ -158,9 +181,13 @@ def test_random_operations_never_overlap_change_or_leak_pages(seed):
     assert len(pool.fill(0)) == len(pool.allocator.geometry.bands[0].pages)
 
 
+def neighbours(handles, rng):
+    return handles[rng.randrange(len(handles)) :][: rng.choice([1, 1, 5])]
+
+
 def allocate_or_evict(pool, band, rng):
     try:
-        while pool.allocate(band, pinned=rng.random() < 0.1) is None:
+        while pool.allocate(band, rng.random() < 0.1, rng.choice([1, 1, 2, 9])) is None:
             if not pool.allocator.could_make_room(band):
                 return
             unpinned = [each for each in pool.contents if each not in pool.pinned]

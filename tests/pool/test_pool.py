@@ -42,15 +42,14 @@ def test_a_write_through_a_view_lands_in_its_page(layer, slot):
 
 def test_the_allocator_fills_low_holes_first_and_refuses_stale_handles():
     allocator = Allocator(PoolGeometry.single_band(MHA, 4 * 128, page_size=1))
-    handles = [allocator.allocate(0) for _ in range(3)]
-    assert [allocator.offset(each) for each in handles] == [128, 256, 384]
-    assert allocator.allocate(0) is None
-    allocator.free(handles[0])
-    allocator.free(handles[2])
-    assert allocator.offset(allocator.allocate(0)) == 128
-    for use in (allocator.free, allocator.offset):
+    handles = allocator.allocate(0, 4)
+    assert allocator.offsets(handles) == [128, 256, 384]
+    assert allocator.allocate(0) == []
+    allocator.free(handles[::2])
+    assert allocator.offsets(allocator.allocate(0)) == [128]
+    for use in (allocator.free, allocator.offsets):
         with pytest.raises(PoolError, match="stale"):
-            use(handles[0])
+            use(handles[:1])
     allocator.check_invariants()
 
 
