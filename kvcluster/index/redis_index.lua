@@ -46,34 +46,37 @@ local function without(entries, entry)
   return entries
 end
 
-local function apply(items, adding)
-  if #items == 0 then return end
-  local hashes, values = {}, {}
-  for i, item in ipairs(items) do hashes[i] = string.sub(item, -HASH_BYTES) end
+-- `kind` is a slice tag + tier, which these blocks gain or lose.
+local function apply(kind, hashes, adding)
+  local entry = incarnation .. kind
   local stored = redis.call('HMGET', blocks, unpack(hashes))
-  for i, item in ipairs(items) do
-    local entry = incarnation .. string.sub(item, 1, -HASH_BYTES - 1)
-    local others = without(values[hashes[i]] or stored[i] or '', entry)
-    values[hashes[i]] = adding and others .. entry or others
-  end
-  local set, emptied = {}, {}
-  for hash, entries in pairs(values) do
-    if entries == '' then
-      emptied[#emptied + 1] = hash
-    else
-      set[#set + 1] = hash
-      set[#set + 1] = entries
+  local items, set, emptied, num_set, num_emptied = {}, {}, {}, 0, 0
+  local before, after -- neighbouring blocks mostly have the same entries
+  for i = 1, #hashes do
+    local hash = hashes[i]
+    if stored[i] ~= before then
+      before = stored[i]
+      after = without(before or '', entry) .. (adding and entry or '')
     end
+    if after == '' then
+      num_emptied = num_emptied + 1
+      emptied[num_emptied] = hash
+    else
+      num_set = num_set + 2
+      set[num_set - 1] = hash
+      set[num_set] = after
+    end
+    items[i] = kind .. hash
   end
-  if #set > 0 then redis.call('HSET', blocks, unpack(set)) end
-  if #emptied > 0 then redis.call('HDEL', blocks, unpack(emptied)) end
+  if num_set > 0 then redis.call('HSET', blocks, unpack(set)) end
+  if num_emptied > 0 then redis.call('HDEL', blocks, unpack(emptied)) end
   redis.call(adding and 'SADD' or 'SREM', held, unpack(items))
 end
 
-local function split(joined, width)
-  local items = {}
-  for at = 1, #joined, width do items[#items + 1] = string.sub(joined, at, at + width - 1) end
-  return items
+local function split(joined)
+  local hashes = {struct.unpack(string.rep('c' .. HASH_BYTES, #joined / HASH_BYTES), joined)}
+  hashes[#hashes] = nil -- where it stopped reading
+  return hashes
 end
 
 local steps = {}
@@ -105,13 +108,14 @@ function steps.heartbeat(shard, started, fingerprint, record, ttl_ms, deployment
   return term.applied
 end
 
-function steps.publish(shard, number, width, added, removed)
+-- Each change is three arguments: + or -, a kind, and hashes end to end.
+function steps.publish(shard, number, ...)
   local term = term_of(shard)
   number = tonumber(number)
   if not term or term.incarnation ~= incarnation then return 0 end
   if number ~= term.applied + 1 then return number == term.applied and 1 or 0 end
-  apply(split(removed, tonumber(width)), false)
-  apply(split(added, tonumber(width)), true)
+  local changes = {...}
+  for at = 1, #changes, 3 do apply(changes[at + 1], split(changes[at + 2]), changes[at] == '+') end
   term.applied = number
   redis.call('HSET', terms, shard, cmsgpack.pack(term))
   return 1
@@ -129,7 +133,13 @@ end
 
 function steps.purge(count)
   if redis.call('SISMEMBER', retired, incarnation) == 1 then
-    apply(redis.call('SRANDMEMBER', held, count), false)
+    local by_kind = {}
+    for _, item in ipairs(redis.call('SRANDMEMBER', held, count)) do
+      local kind = string.sub(item, 1, -HASH_BYTES - 1)
+      by_kind[kind] = by_kind[kind] or {}
+      table.insert(by_kind[kind], string.sub(item, -HASH_BYTES))
+    end
+    for kind, hashes in pairs(by_kind) do apply(kind, hashes, false) end
     if redis.call('EXISTS', held) == 0 then redis.call('SREM', retired, incarnation) end
   end
   return redis.call('SCARD', retired)

@@ -1,6 +1,8 @@
 """The index in Redis. redis_index.lua describes the keys and holds every write."""
 
 import os
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import lru_cache
 from importlib.resources import files
 from typing import Any
@@ -17,7 +19,6 @@ _NAMES_KEY = f"kvcluster:{INDEX_FORMAT_VERSION}:deployments"
 _SCRIPT = files("kvcluster.index").joinpath("redis_index.lua").read_text()
 _HASH_BYTES = 16  # enough for a hint: the owner compares the whole hash
 _ENTRY_BYTES = INCARNATION_BYTES + SLICE_TAG_BYTES + 1
-_ITEM_BYTES = SLICE_TAG_BYTES + 1 + _HASH_BYTES
 _SWEEP_ENTRIES = 1024
 
 
@@ -47,19 +48,12 @@ class RedisIndex:
         return applied
 
     def publish(self, shard: str, incarnation: bytes, batch: Batch) -> bool:
-        added, removed = _items(batch.added, batch.tier), _items(batch.removed, batch.tier)
-        return bool(
-            self._step(
-                "publish",
-                incarnation,
-                shard,
-                batch.number,
-                _ITEM_BYTES,
-                added,
-                removed,
-                adds=bool(added),
-            )
+        changes = (
+            *_changes(b"-", batch.removed, batch.tier),
+            *_changes(b"+", batch.added, batch.tier),
         )
+        adds = bool(batch.added)
+        return bool(self._step("publish", incarnation, shard, batch.number, *changes, adds=adds))
 
     def withdraw(self, shard: str, incarnation: bytes) -> None:
         self._step("withdraw", incarnation, shard)
@@ -108,9 +102,14 @@ def live_deployments(server: RedisServer) -> list[str]:
     return [name for name in names if RedisIndex(server, name).registry().shards]
 
 
-def _items(keys: list[bytes], tier: Tier) -> bytes:
-    tier_byte, end = bytes([tier]), SLICE_TAG_BYTES + _HASH_BYTES
-    return b"".join([key[:SLICE_TAG_BYTES] + tier_byte + key[SLICE_TAG_BYTES:end] for key in keys])
+def _changes(sign: bytes, keys: list[bytes], tier: Tier) -> Iterator[bytes]:
+    """As the script's `publish` takes them."""
+    by_tag: defaultdict[bytes, list[bytes]] = defaultdict(list)
+    end = SLICE_TAG_BYTES + _HASH_BYTES
+    for key in keys:
+        by_tag[key[:SLICE_TAG_BYTES]].append(key[SLICE_TAG_BYTES:end])
+    for tag, hashes in by_tag.items():
+        yield from (sign, tag + bytes([tier]), b"".join(hashes))
 
 
 @lru_cache(maxsize=4096)  # neighbouring blocks mostly have the same holders
