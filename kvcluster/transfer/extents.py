@@ -1,7 +1,7 @@
 """Byte ranges of a pool, and how neighbouring ones join."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import NamedTuple
 
 
@@ -19,6 +19,32 @@ class PageShape(NamedTuple):
     def packed(cls, plane_bytes: Iterable[int]) -> "PageShape":
         *starts, size = accumulate(plane_bytes, initial=0)
         return cls(size, starts)
+
+
+def extents_of(offsets: Iterable[int], sizes: Iterable[int]) -> list[Extent]:
+    """At a third of the cost of calling `Extent` for each."""
+    return list(map(tuple.__new__, repeat(Extent), zip(offsets, sizes, strict=True)))
+
+
+def joined(pages: Iterable[Extent]) -> list[Extent]:
+    """The same bytes in the same order, with neighbours as one."""
+    pieces, start, end = [], 0, 0
+    for offset, size in pages:
+        if offset != end:
+            pieces.append(Extent(start, end - start))
+            start = offset
+        end = offset + size
+    return [piece for piece in (*pieces, Extent(start, end - start)) if piece.size]
+
+
+def cut(pieces: Iterable[Extent], span: range, max_bytes: int) -> Iterator[Extent]:
+    """That span of the pieces' bytes, taken end to end, in extents of at most `max_bytes`."""
+    position = 0
+    for offset, size in pieces:
+        stop = min(span.stop - position, size)
+        for at in range(max(span.start - position, 0), stop, max_bytes):
+            yield Extent(offset + at, min(max_bytes, stop - at))
+        position += size
 
 
 def joint_runs(source: Sequence[Extent], destination: Sequence[Extent]) -> list[int]:

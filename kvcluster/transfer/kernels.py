@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from kvcluster.transfer.checksum import key_seed
 from kvcluster.transfer.device_memory import import_cupy
 from kvcluster.transfer.extents import Extent, PageShape
 from kvcluster.transfer.planes import StridedBytes, page_table, plane_table
@@ -43,6 +43,11 @@ def copy_launch(
     word = next(size for size in (16, 4, 1) if bits % size == 0)
     grid = (len(offsets), len(planes))
     return Launch(f"copy_pages_{word}", grid, np.append(rows, pages), rows.nbytes)
+
+
+def key_seed(key: bytes) -> int:
+    """It seeds a page's checksum, so that the right bytes under the wrong key fail too."""
+    return xxh3_64_intdigest(key)
 
 
 def checksum_launch(keys: Sequence[bytes], pages: Sequence[Extent]) -> Launch:

@@ -1,33 +1,42 @@
 """Moves pages over TCP, from the owner's pool straight into the puller's.
 
-    puller: magic, ticket, number of pages
-    owner:  1 (or 0: no such ticket), the pages, a checksum for each, 1 (or 0: lease lost)
+    puller: magic, ticket, number of pages, this stream's number, number of streams
+    owner:  1 (or 0: no such ticket), the stream's share of the bytes, their checksum
+            and on stream 0, once all have been sent: 1 (or 0: lease lost)
 
-Both ends already know the keys and sizes, so no length is ever taken from the wire.
+One connection keeps only one core busy at each end, so a large pull takes several. Stream 0
+redeems the ticket, and each of the others may join it once. Both ends already know the keys and
+sizes, so no length is ever taken from the wire.
 """
 
+import os
 import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack
 from typing import Protocol
+
+import xxhash
 
 from kvcluster.errors import TransferError, one_line
 from kvcluster.rpc.sockets import Acceptor, hang_up
-from kvcluster.transfer.checksum import checksum
-from kvcluster.transfer.extents import Extent, batches
+from kvcluster.transfer.extents import Extent, batches, cut, joined
 from kvcluster.transfer.mapping import PoolMemory
+from kvcluster.transfer.wire import Wire
 
 TICKET_BYTES = 16
 _MAGIC = b"KVC1"
-_REQUEST = struct.Struct(f"<4s{TICKET_BYTES}sI")
+_REQUEST = struct.Struct(f"<4s{TICKET_BYTES}sIBB")
 _REQUEST_TIMEOUT_S = 2.0
 MAX_STRANGERS = 128
 """Connections that have not shown a ticket yet."""
-_BATCH_BYTES = 1 << 20  # still in cache when it is checksummed
-_BATCH_PAGES = 512  # under the kernel's limit on buffers in one call
+_MAX_STREAMS = 4
+_STREAM_BYTES = 8 << 20  # which pays for a connection and its two threads
+_BATCH_BYTES = 512 << 10  # stays in a core's cache between the checksum and the socket
+_BATCH_PIECES = 512  # under the kernel's limit on buffers in one call
 
 
 class Tickets(Protocol):
@@ -42,6 +51,24 @@ class Readable(Protocol):
     def readable(self, pages: Sequence[Extent]) -> AbstractContextManager[list[memoryview]]: ...
 
 
+class _Cargo:
+    """A pull's pages at one end, as one run of bytes that its streams share evenly."""
+
+    def __init__(self, keys: Sequence[bytes], pages: Sequence[Extent]) -> None:
+        self._pieces = joined(pages)
+        self._seed = xxhash.xxh3_64_intdigest(b"".join(keys))
+        self.num_bytes = sum(piece.size for piece in self._pieces)
+
+    def batches(self, stream: int, num_streams: int) -> Iterator[list[Extent]]:
+        span = range(*(self.num_bytes * n // num_streams for n in (stream, stream + 1)))
+        pieces = list(cut(self._pieces, span, _BATCH_BYTES))
+        return (pieces[batch] for batch in batches(pieces, _BATCH_BYTES, _BATCH_PIECES))
+
+    def checksum(self, stream: int) -> xxhash.xxh3_64:
+        """Seeded, so that the right bytes under the wrong keys or in the wrong place fail too."""
+        return xxhash.xxh3_64(seed=self._seed ^ stream)
+
+
 class TcpServer:
     def __init__(self, host: str, memory: Readable, tickets: Tickets, timeout_s: float) -> None:
         self._memory = memory
@@ -49,6 +76,7 @@ class TcpServer:
         self._timeout_s = timeout_s
         self._lock = threading.Lock()
         self._strangers: dict[socket.socket, None] = {}  # oldest first
+        self._awaited: dict[bytes, tuple[_Cargo, Future[None]]] = {}  # by the request to come
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self.address: tuple[str, int] = (host, listener.getsockname()[1])
@@ -66,29 +94,55 @@ class TcpServer:
                 del self._strangers[oldest]
                 hang_up(oldest)
         try:
-            return _Wire(sock, time.monotonic() + _REQUEST_TIMEOUT_S).read(_REQUEST.size)
+            return Wire(sock, time.monotonic() + _REQUEST_TIMEOUT_S).read(_REQUEST.size)
         finally:
             with self._lock:
                 self._strangers.pop(sock, None)
 
     def _serve(self, sock: socket.socket) -> None:
-        magic, ticket, num_pages = _REQUEST.unpack(self._read_request(sock))
-        wire = _Wire(sock, time.monotonic() + self._timeout_s)
-        loan = self._tickets.redeem(ticket, num_pages) if magic == _MAGIC else None
-        if loan is None:
+        request = bytes(self._read_request(sock))
+        magic, ticket, num_pages, stream, num_streams = _REQUEST.unpack(request)
+        wire = Wire(sock, time.monotonic() + self._timeout_s)
+        is_first = magic == _MAGIC and stream == 0 and 0 < num_streams <= _MAX_STREAMS
+        if awaited := self._awaited.pop(request, None):
+            cargo, sent = awaited
+            try:
+                self._send(wire, cargo, stream, num_streams)
+            finally:
+                sent.set_result(None)
+        elif is_first and (loan := self._tickets.redeem(ticket, num_pages)):
+            self._lead(wire, ticket, *loan, num_streams)
+        else:
             wire.write(b"\0")
-            return
-        keys, pages = loan
-        sums: list[int] = []
+
+    def _lead(
+        self, wire: Wire, ticket: bytes, keys: list[bytes], pages: list[Extent], num_streams: int
+    ) -> None:
+        cargo = _Cargo(keys, pages)
+        others = {
+            _REQUEST.pack(_MAGIC, ticket, len(pages), stream, num_streams): Future[None]()
+            for stream in range(1, num_streams)
+        }
         try:
-            wire.write(b"\1")
-            for batch in batches(pages, _BATCH_BYTES, _BATCH_PAGES):
-                with self._memory.readable(pages[batch]) as views:
-                    sums += map(checksum, keys[batch], views)
-                    wire.send(views)
+            self._awaited.update({request: (cargo, sent) for request, sent in others.items()})
+            self._send(wire, cargo, 0, num_streams)
+            # A stream that reads on after the lease has ended could send another page's bytes.
+            is_whole = not wait(others.values(), wire.deadline - time.monotonic()).not_done
         finally:
+            for request in others:
+                self._awaited.pop(request, None)
             held = self._tickets.settle(ticket)
-        wire.write(struct.pack(f"<{len(sums)}Q?", *sums, held))
+        wire.write(bytes([held and is_whole]))
+
+    def _send(self, wire: Wire, cargo: _Cargo, stream: int, num_streams: int) -> None:
+        wire.write(b"\1")
+        checksum = cargo.checksum(stream)
+        for batch in cargo.batches(stream, num_streams):
+            with self._memory.readable(batch) as views:
+                for view in views:
+                    checksum.update(view)
+                wire.send(views)
+        wire.write(checksum.digest())
 
 
 def pull(
@@ -99,80 +153,48 @@ def pull(
     pages: Sequence[Extent],
     deadline: float,
 ) -> None:
-    """Fills `pages`, or raises `TransferError` and leaves anything in them."""
-    sums: list[int] = []
-    trailer = struct.Struct(f"<{len(pages)}Q?")
+    """Fills `pages`, or raises `TransferError` and leaves anything in them. Either way, nothing
+    is written afterwards."""
+    cargo, spare_cores = _Cargo(keys, pages), len(os.sched_getaffinity(0)) // 2
+    num_streams = max(min(cargo.num_bytes // _STREAM_BYTES, spare_cores, _MAX_STREAMS), 1)
+
+    def connect(stream: int) -> Wire:
+        sock = socket.create_connection(address, max(deadline - time.monotonic(), 1e-3))
+        sockets.enter_context(sock)
+        hang_ups.callback(hang_up, sock)
+        wire = Wire(sock, deadline)
+        wire.write(_REQUEST.pack(_MAGIC, ticket, len(pages), stream, num_streams))
+        if wire.read(1) == b"\1":
+            return wire
+        if stream:
+            raise ConnectionAbortedError("its first stream has ended")
+        raise TransferError("the owner refused the ticket", "ticket")
+
+    def receive(wire: Wire, stream: int) -> bool:
+        checksum = cargo.checksum(stream)
+        for batch in cargo.batches(stream, num_streams):
+            with memory.writable(batch) as views:
+                wire.receive(views)
+                for view in views:
+                    checksum.update(view)
+        return wire.read(checksum.digest_size) == checksum.digest()
+
     try:
-        with socket.create_connection(address, max(deadline - time.monotonic(), 1e-3)) as sock:
-            wire = _Wire(sock, deadline)
-            wire.write(_REQUEST.pack(_MAGIC, ticket, len(pages)))
-            if wire.read(1) != b"\1":
-                raise TransferError("the owner refused the ticket", "ticket")
-            for batch in batches(pages, _BATCH_BYTES, _BATCH_PAGES):
-                with memory.writable(pages[batch]) as views:
-                    wire.receive(views)
-                    sums += map(checksum, keys[batch], views)
-            *sent_sums, held = trailer.unpack(wire.read(trailer.size))
+        # On a failure: wake the threads, wait for them, and only then close their sockets.
+        with (
+            ExitStack() as sockets,
+            ThreadPoolExecutor(_MAX_STREAMS, "kvcluster-stream") as threads,
+            ExitStack() as hang_ups,
+        ):
+            first = connect(0)
+            others = [threads.submit(receive, connect(n), n) for n in range(1, num_streams)]
+            intact = [receive(first, 0), *(each.result() for each in others)]
+            held = first.read(1) == b"\1"
     except (TimeoutError, BlockingIOError):
         raise TransferError(f"the pull from {address[0]} ran out of time", "timeout") from None
     except OSError as error:
         raise TransferError(f"the pull from {address[0]} broke: {one_line(error)}") from None
     if not held:
         raise TransferError("the owner's lease ran out during the pull", "lease")
-    if sums != sent_sums:
+    if not all(intact):
         raise TransferError(f"a page from {address[0]} failed its checksum", "checksum")
-
-
-class _Wire:
-    """Whole buffers by a deadline.
-
-    The socket blocks, with the kernel's timeouts and not Python's, so that a batch takes one
-    system call and one release of the GIL.
-    """
-
-    def __init__(self, sock: socket.socket, deadline: float) -> None:
-        sock.setblocking(True)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        self._socket = sock
-        self._deadline = deadline
-
-    def read(self, size: int) -> bytearray:
-        data = bytearray(size)
-        self.receive([memoryview(data)])
-        return data
-
-    def write(self, data: bytes) -> None:
-        self.send([memoryview(data)])
-
-    def receive(self, views: list[memoryview]) -> None:
-        self._pump(
-            views,
-            socket.SO_RCVTIMEO,
-            lambda rest: self._socket.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0],
-        )
-
-    def send(self, views: list[memoryview]) -> None:
-        self._pump(views, socket.SO_SNDTIMEO, self._socket.sendmsg)
-
-    def _pump(
-        self, views: list[memoryview], option: int, move: Callable[[list[memoryview]], int]
-    ) -> None:
-        while views:
-            left_us = int((self._deadline - time.monotonic()) * 1e6)
-            if left_us <= 0:
-                raise TimeoutError
-            self._socket.setsockopt(
-                socket.SOL_SOCKET, option, struct.pack("ll", *divmod(left_us, 10**6))
-            )
-            moved = move(views)
-            if not moved:
-                raise ConnectionResetError("the other end closed the connection")
-            views = _after(views, moved)
-
-
-def _after(views: list[memoryview], num_bytes: int) -> list[memoryview]:
-    for position, view in enumerate(views):
-        if num_bytes < len(view):
-            return [view[num_bytes:], *views[position + 1 :]]
-        num_bytes -= len(view)
-    return []

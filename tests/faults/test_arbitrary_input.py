@@ -24,7 +24,7 @@ from kvcluster.rpc.sockets import connect_local, serve_local
 from tests.builders import TINY_CONFIG, eventually
 from tests.keys.vectors import NAMESPACE
 from tests.rpc.test_calls import Api, Target
-from tests.transfer.test_tcp import TICKET, Loan
+from tests.transfer.test_tcp import TICKET, Loan, request
 
 # Each example overwrites its file, or reads all of the captured output.
 fuzz = settings(max_examples=80, suppress_health_check=list(HealthCheck))
@@ -159,12 +159,17 @@ def reply_to(sock, data):
 
 
 @fuzz
-@given(damaged(st.integers(0, 5).map(lambda n: struct.pack("<4s16sI", b"KVC1", TICKET, n))))
+@given(damaged(st.integers(0, 5).map(request)))
 def test_the_transfer_port_serves_only_a_ticket(data):
     with contextlib.ExitStack() as stack:
-        loan = Loan(stack)
+        loan = Loan(stack, timeout_s=0.5)
         reply = reply_to(socket.create_connection(loan.server.address), data)
-        if data.startswith(b"KVC1" + TICKET) and len(data) >= 24:
+        if data.startswith(b"KVC1" + TICKET) and data[24:26] in (
+            b"\0\1",
+            b"\0\2",
+            b"\0\3",
+            b"\0\4",
+        ):
             eventually(lambda: loan.settled == [TICKET])
         else:
             assert reply in (b"", b"\0")

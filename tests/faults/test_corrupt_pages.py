@@ -42,7 +42,7 @@ def test_a_byte_that_flips_on_the_wire_is_a_counted_miss(farm):
     if farm.device == "cuda":
         farm.trap(farm.b, "transfer.nccl_fabric.CupyFabric.checksums", traps.flip_what_arrived)
     else:  # its first send is the answer to the ticket
-        farm.trap(farm.a, "transfer.tcp._Wire.send", traps.flip_what_is_sent, skip=1)
+        farm.trap(farm.a, "transfer.wire.Wire.send", traps.flip_what_is_sent, skip=1)
     assert saved.load(farm.b) == 0
     assert farm.b.stats()["failed_pulls.checksum"] == before + 1
     eventually(lambda: saved.hits(farm.b))

@@ -17,16 +17,16 @@ from tests.faults.farm import TIMEOUTS, Saved, kill, stopped
 pytestmark = pytest.mark.slow
 
 LAPSE_S = 5 * TIMEOUTS["heartbeat_s"]
-# Where the process dies, and after how many calls. 600 pages are two batches over TCP.
+# Where the process dies, and after how many calls. 600 pages are several batches over TCP.
 TCP_POINTS = {
     ("owner", "before set-up"): ("shard.lender.Lender.offer", 0),
     ("owner", "during set-up"): ("shard.lender.Lender.redeem", 0),
-    ("owner", "after set-up"): ("transfer.tcp._Wire.send", 1),
-    ("owner", "mid-transfer"): ("transfer.tcp._Wire.send", 2),
+    ("owner", "after set-up"): ("transfer.wire.Wire.send", 1),
+    ("owner", "mid-transfer"): ("transfer.wire.Wire.send", 2),
     ("puller", "before set-up"): ("transfer.tcp.pull", 0),
-    ("puller", "during set-up"): ("transfer.tcp._Wire.send", 0),
-    ("puller", "after set-up"): ("transfer.tcp._Wire.receive", 1),
-    ("puller", "mid-transfer"): ("transfer.tcp._Wire.receive", 2),
+    ("puller", "during set-up"): ("transfer.wire.Wire.send", 0),
+    ("puller", "after set-up"): ("transfer.wire.Wire.receive", 1),
+    ("puller", "mid-transfer"): ("transfer.wire.Wire.receive", 2),
 }
 NCCL_POINTS = {
     "before set-up": ("transfer.nccl_links.NcclLinks._claim_own", 0),

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from kvcluster.errors import PoolError
-from kvcluster.transfer.checksum import key_seed
 from kvcluster.transfer.device_memory import DeviceMemory
 from kvcluster.transfer.engine_copy import copy_pages
 from kvcluster.transfer.extents import Extent
 from kvcluster.transfer.gpus import visible_gpus
+from kvcluster.transfer.kernels import key_seed
 from kvcluster.transfer.nccl_fabric import CupyFabric
 from tests.transfer.layouts import noise, reference_checksum
 

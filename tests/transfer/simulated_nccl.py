@@ -9,10 +9,12 @@ import threading
 import time
 from collections import defaultdict
 
+from xxhash import xxh3_64_intdigest
+
 from kvcluster.errors import TransferError, UnavailableError
 from kvcluster.metrics.counters import Counters
-from kvcluster.transfer.checksum import checksum
 from kvcluster.transfer.extents import Extent
+from kvcluster.transfer.kernels import key_seed
 from kvcluster.transfer.nccl_links import NcclLinks, Patience
 from tests.builders import eventually
 
@@ -125,7 +127,7 @@ class Device:
 
     def checksums(self, keys, pages):
         views = (self.pool[offset : offset + size] for offset, size in pages)
-        return list(map(checksum, keys, views))
+        return list(map(xxh3_64_intdigest, views, map(key_seed, keys)))
 
 
 class Shard:

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from kvcluster.transfer import kernels
-from kvcluster.transfer.checksum import key_seed
 from kvcluster.transfer.engine_copy import strided_bytes
 from kvcluster.transfer.extents import Extent
+from kvcluster.transfer.kernels import key_seed
 from tests.transfer.layouts import LAYOUTS, check_copy, engine_plane, noise, reference_checksum
 
 

@@ -1,5 +1,8 @@
 import contextlib
+import os
 import socket
+import struct
+import threading
 import time
 
 import numpy as np
@@ -10,11 +13,16 @@ from kvcluster.rpc.sockets import Acceptor, receive_exactly
 from kvcluster.transfer import tcp
 from kvcluster.transfer.extents import Extent
 from kvcluster.transfer.host_memory import HostMemory
+from kvcluster.transfer.wire import Wire
 from tests.builders import eventually
 from tests.transfer.layouts import noise
 
 TICKET = b"t" * tcp.TICKET_BYTES
-REQUEST_BYTES = 24
+REQUEST_BYTES = 26
+
+
+def request(num_pages, stream=0, num_streams=1):
+    return struct.pack("<4s16sIBB", b"KVC1", TICKET, num_pages, stream, num_streams)
 
 
 class Loan:
@@ -147,13 +155,24 @@ def test_an_owner_that_has_gone_fails_the_pull(loan):
 def test_a_puller_that_dies_or_stalls_gives_up_its_lease(stack, dies):
     loan = Loan(stack, 4 << 20, 4, timeout_s=0.2)
     with socket.create_connection(loan.server.address) as puller:
-        puller.sendall(b"KVC1" + TICKET + (4).to_bytes(4, "little"))
+        puller.sendall(request(4))
         if dies:
             puller.close()
         assert eventually(lambda: loan.settled) == [TICKET]
 
 
-@pytest.mark.parametrize("garbage", [b"", b"KVC", b"KVC9" + TICKET + b"\3\0\0\0", b"\xff" * 24])
+@pytest.mark.parametrize(
+    "garbage",
+    [
+        b"",
+        b"KVC",
+        b"KVC9" + request(3)[4:],
+        b"\xff" * 26,
+        request(3, 1, 2),
+        request(3, 0, 0),
+        request(3, 0, 5),
+    ],
+)
 def test_garbage_gets_no_page_and_harms_no_one(loan, garbage):
     with socket.create_connection(loan.server.address) as stranger:
         stranger.sendall(garbage)
@@ -161,3 +180,67 @@ def test_garbage_gets_no_page_and_harms_no_one(loan, garbage):
         stranger.shutdown(socket.SHUT_WR)
         assert stranger.recv(100) in (b"", b"\0")
     assert loan.arrived()
+
+
+class TestSeveralStreams:
+    @pytest.fixture(autouse=True)
+    def three_streams(self, monkeypatch):
+        monkeypatch.setattr(tcp, "_STREAM_BYTES", 1)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
+
+    def before_reading(self, monkeypatch, loan, page, action):
+        """With three equal pages, each stream has one."""
+        readable = loan.theirs.readable
+
+        def watched(pieces):
+            if pieces == [loan.source[page]]:
+                action()
+            return readable(pieces)
+
+        monkeypatch.setattr(loan.theirs, "readable", watched)
+
+    @pytest.mark.parametrize(("page_bytes", "num_pages"), [(1, 4), (33, 2500), (3 << 20, 2)])
+    def test_pages_arrive_exactly(self, stack, page_bytes, num_pages):
+        loan = Loan(stack, page_bytes, num_pages)
+        loan.pull()
+        assert loan.arrived()
+        assert loan.settled == [TICKET]
+
+    def test_the_lease_outlasts_the_slowest(self, monkeypatch, loan):
+        settled = []
+        self.before_reading(
+            monkeypatch, loan, 2, lambda: (time.sleep(0.1), settled.append(list(loan.settled)))
+        )
+        loan.pull()
+        assert (settled, loan.settled) == ([[]], [TICKET])
+
+    @pytest.mark.parametrize("stream", range(3))
+    def test_damage_on_any_fails_the_pull(self, monkeypatch, loan, stream):
+        receive, offset = Wire.receive, loan.destination[stream].offset
+
+        def damaging(wire, views):
+            receive(wire, views)
+            if np.shares_memory(np.asarray(views[0]), loan.ours.array[offset : offset + 1]):
+                views[0][0] ^= 1
+
+        monkeypatch.setattr(Wire, "receive", damaging)
+        assert loan.failure() == "checksum"
+
+    @pytest.mark.parametrize("stream", range(3))
+    def test_one_that_breaks_ends_them_all(self, monkeypatch, loan, stream):
+        self.before_reading(monkeypatch, loan, stream, lambda: os.close(-1))
+        assert loan.failure() == "broken"
+        assert not [each for each in threading.enumerate() if "kvcluster-stream" in each.name]
+        assert eventually(lambda: loan.settled) == [TICKET]
+
+    def test_each_joins_once_and_only_while_the_first_lasts(self, stack):
+        loan = Loan(stack, timeout_s=2)
+
+        def answer(stream):
+            sock = stack.enter_context(socket.create_connection(loan.server.address))
+            sock.sendall(request(3, stream, 3))
+            return sock.recv(1)
+
+        assert [answer(stream) for stream in (0, 1, 1, 0)] == [b"\1", b"\1", b"\0", b"\0"]
+        assert eventually(lambda: loan.settled) == [TICKET]
+        assert answer(2) == b"\0"
