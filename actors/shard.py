@@ -1,6 +1,7 @@
 """The shard actor."""
 
 import ctypes
+import gc
 import threading
 import time
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
 from kvcluster_actors.release import Release
 
 _LIBC = ctypes.CDLL(None)
+_YOUNG_OBJECTS = 20_000
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class ShardActor:
                     self._fences,
                 )
                 self._monitor = ShardMonitor(self._config.name, self._shard, self)
+                _calm_collector()
             if geometry:
                 self._shard.adopt(geometry)
             return ShardState(
@@ -147,6 +150,13 @@ class ShardActor:
         supervisor = find_actor(SUPERVISOR_NAME, namespace_of(self._config.name), deadline)
         chosen: Geometry = call(supervisor, deadline, "agree", proposed)
         return chosen
+
+
+def _calm_collector() -> None:
+    """A full collection would stop every load for 60 ms to look at Ray's modules, and the young
+    ones would look at a large request's pages many times over."""
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 def _trim_heap() -> None:

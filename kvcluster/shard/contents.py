@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from kvcluster.errors import PoolError, UnavailableError
 from kvcluster.index.records import Geometry
-from kvcluster.keys.ranks import group_of
+from kvcluster.keys.ranks import group_of, groups_of
 from kvcluster.pool.allocator import Allocator, PageMove
 from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.layout import PageLayout
@@ -21,7 +21,7 @@ from kvcluster.store.invalidation import Fences, Selector
 from kvcluster.store.records import LeaseId
 from kvcluster.store.spilling import Spill, Spills
 from kvcluster.store.store import EvictionRefusedError, Store
-from kvcluster.transfer.extents import Extent
+from kvcluster.transfer.extents import Extent, extents_of
 from kvcluster.transfer.host_memory import HostBuffer
 from kvcluster.transfer.mapping import PoolMemory
 
@@ -170,10 +170,7 @@ class Contents:
         return self._page_bytes[group_of(key)]
 
     def extents(self, keys: Iterable[bytes], offsets: Iterable[int]) -> list[Extent]:
-        sizes = self._page_bytes
-        return [
-            Extent(offset, sizes[group_of(key)]) for key, offset in zip(keys, offsets, strict=True)
-        ]
+        return extents_of(offsets, map(self._page_bytes.__getitem__, groups_of(keys)))
 
     def _await_demotion(self, lease_id: LeaseId, num_bytes: int, deadline: float) -> bool:
         """False if waiting is of no use: time is up, or the host tier takes nothing."""

@@ -4,8 +4,10 @@ import contextlib
 import math
 import time
 from collections import Counter
-from itertools import takewhile
+from itertools import compress
 from typing import cast
+
+import numpy as np
 
 from kvcluster.config.schema import Timeouts
 from kvcluster.errors import KVClusterError
@@ -15,9 +17,8 @@ from kvcluster.shard.contents import Contents
 from kvcluster.shard.promoter import Promoted, Promoter
 from kvcluster.shard.puller import Pull, Puller
 from kvcluster.shard.reader import Reader
-from kvcluster.shard.survey import Cell, Survey
+from kvcluster.shard.survey import Cells, Survey
 from kvcluster.shard.weighing import Weigher
-from kvcluster.store.hits import needed
 from kvcluster.store.records import LeaseId
 
 
@@ -60,8 +61,8 @@ class Loader:
                 # The other ranks' pages first: there is no point in pulling past their end.
                 theirs = survey.unsettled(survey.cells(boundary, own=False))
                 # In chain order, wherever they are, since a small pool may take only the head.
-                absent = (cell for cell, at in zip(cells, offsets, strict=True) if at is None)
-                if promoter and not theirs and (wanted := list(takewhile(survey.is_here, absent))):
+                may_promote = not theirs and None in offsets
+                if promoter and may_promote and len(wanted := _below(survey, cells, offsets)):
                     promoted = raised.enter_context(
                         promoter.promote(survey.keys(wanted), chain, deadline)
                     )
@@ -74,9 +75,7 @@ class Loader:
                 owner, wanted = self._puller.choose(survey.shards, claims)
                 if theirs:
                     outcome = self._puller.confirm(owner, survey.keys(wanted), deadline)
-                    survey.confirm(
-                        cell for cell, has in zip(wanted, outcome.has, strict=False) if has
-                    )
+                    survey.confirm(wanted, outcome.has)
                 else:
                     pull = _pull_of(survey, cells, wanted, chain, self._contents.is_draining)
                     outcome = self._puller.pull(owner, pull, deadline, landed)
@@ -86,12 +85,12 @@ class Loader:
                     survey.strike(owner.incarnation, None if outcome.failure else wanted)
                 if outcome.failure == "pool_full" or time.monotonic() > deadline:
                     survey.stop_asking(own_only=outcome.failure == "pool_full")
-        by_cell = dict(zip(cells, offsets, strict=True))
+        _, rows = survey.blocks_and_rows(cells)
         return Held(
             num_blocks=boundary,
             offsets=[
-                [cast(int, by_cell[block, row]) for block in needed(tail, boundary)]
-                for row, tail in enumerate(reader.tails[: reader.num_own])
+                cast(list[int], list(compress(offsets, (rows == row).tolist())))
+                for row in range(reader.num_own)
             ],
             shared_blocks=shared_blocks,
             declined_blocks=declined,
@@ -106,12 +105,11 @@ class Loader:
         self._weigher.weigh(survey, is_agreed=False, with_ranks=False)
         while True:
             boundary = survey.hit()
-            cells = sorted(survey.cells(boundary, own=True) + survey.cells(boundary, own=False))
-            if not (claims := survey.unsettled(cells)):
+            if not (claims := survey.unsettled(survey.cells(boundary))):
                 return boundary
             owner, wanted = self._puller.choose(survey.shards, claims)
             outcome = self._puller.confirm(owner, survey.keys(wanted), deadline)
-            survey.confirm(cell for cell, has in zip(wanted, outcome.has, strict=False) if has)
+            survey.confirm(wanted, outcome.has)
             survey.strike(owner.incarnation, None if outcome.failure else wanted)
             if time.monotonic() > deadline:
                 survey.stop_asking(own_only=False)
@@ -128,7 +126,7 @@ class Loader:
 
     def _lease(
         self, lease_id: LeaseId, below: LeaseId | None, survey: Survey
-    ) -> tuple[int, list[Cell], list[int | None]]:
+    ) -> tuple[int, Cells, list[int | None]]:
         """The hit as it now looks, this rank's cells of it, and their offsets in the pool."""
         with self._contents as store:
             survey.look_here(self._contents.stores)
@@ -140,21 +138,26 @@ class Loader:
             return boundary, cells, store.pin(lease_id, keys, self._timeouts.lease_s)
 
 
-def _narrow(survey: Survey, wanted: list[Cell], promoted: Promoted, deadline: float) -> None:
+def _below(survey: Survey, cells: Cells, offsets: list[int | None]) -> Cells:
+    """Of the cells that the pool lacks, the first ones if the host tier has them."""
+    return survey.first_here(cells[[offset is None for offset in offsets]])
+
+
+def _narrow(survey: Survey, wanted: Cells, promoted: Promoted, deadline: float) -> None:
     if promoted.failure == "pool_full":  # a shorter hit may need other states and window tails
-        survey.end_at(wanted[promoted.num_pages][0])
+        survey.end_at(int(wanted[promoted.num_pages]))
     if promoted.failure not in (None, "pool_full") or time.monotonic() > deadline:
         survey.stop_promoting()
 
 
-def _pull_of(
-    survey: Survey, cells: list[Cell], wanted: list[Cell], chain: Chain, keeps_none: bool
-) -> Pull:
-    positions = {cell: position for position, cell in enumerate(cells)}
-    borrowed = (cell for cell in wanted if keeps_none or not survey.reader.keeps(cell[1], cell[0]))
+def _pull_of(survey: Survey, cells: Cells, wanted: Cells, chain: Chain, keeps_none: bool) -> Pull:
+    positions = np.searchsorted(cells, wanted).tolist()
+    borrowed = (
+        wanted if keeps_none else wanted[~survey.reader.keeps(*survey.blocks_and_rows(wanted))]
+    )
     return Pull(
         chain=chain,
-        keys=survey.keys(cells[: positions[wanted[-1]] + 1]),
-        wanted=[positions[cell] for cell in wanted],
+        keys=survey.keys(cells[: positions[-1] + 1]),
+        wanted=positions,
         transient=set(survey.keys(borrowed)),
     )

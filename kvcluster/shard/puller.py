@@ -6,7 +6,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 PeerFinder = Callable[[ShardRecord, float], PeerApi]
 """A shard's `PeerApi`, whose calls end by the given deadline."""
-Item = TypeVar("Item")
+Items = TypeVar("Items", bound=Sized)
 
 _SHUN_S = 2.0
 _MAX_NOTICES = 256
@@ -84,8 +84,8 @@ class Puller:
         self._breakers: dict[str, tuple[bytes, Breaker]] = {}
 
     def choose(
-        self, shards: Mapping[bytes, ShardRecord], claims: Mapping[bytes, list[Item]]
-    ) -> tuple[ShardRecord, list[Item]]:
+        self, shards: Mapping[bytes, ShardRecord], claims: Mapping[bytes, Items]
+    ) -> tuple[ShardRecord, Items]:
         """Among those whose link is about the fastest: one on this node if there is one, and then
         the one that claims the most."""
         speeds = {each: self._gauges.link(shards[each]).value for each in claims}

@@ -1,5 +1,8 @@
 """An attached rank as its shard sees it: its rank hashers, and what its hits need."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvcluster.index.records import RankRecord
 from kvcluster.keys.ranks import RankHasher
 
@@ -16,13 +19,18 @@ class Reader:
         self._hashers = [RankHasher(tag) for tag in self.tags]
         self._replicas = replicas
 
-    def keys(self, block_hashes: list[bytes]) -> list[list[bytes]]:
-        return [hasher.keys(block_hashes) for hasher in self._hashers]
+    def keys(self, block_hashes: list[bytes]) -> list[bytes]:
+        """Block by block, each with all its rows."""
+        keys = [b""] * (len(block_hashes) * len(self._hashers))
+        for row, hasher in enumerate(self._hashers):
+            keys[row :: len(self._hashers)] = hasher.keys(block_hashes)
+        return keys
 
     def own_keys(self, block_hashes: list[bytes]) -> list[list[bytes]]:
         return [hasher.keys(block_hashes) for hasher in self._hashers[: self.num_own]]
 
-    def keeps(self, row: int, block: int) -> bool:
-        """False for a page that another rank with the same bytes stores for both."""
-        position, copies = self._replicas[row]
-        return block % copies == position
+    def keeps(self, blocks: NDArray[np.intp], rows: NDArray[np.intp]) -> NDArray[np.bool_]:
+        """False for each page that another rank with the same bytes stores for both."""
+        positions, copies = np.array(self._replicas)[rows].T
+        kept: NDArray[np.bool_] = blocks % copies == positions
+        return kept

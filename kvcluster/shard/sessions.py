@@ -99,6 +99,7 @@ class EngineService:
         self._lease_s = lease_s
         self._index_url = index_url
         self._gauges = gauges
+        self._has_pulled = False
         self.counts = EngineCounts()
 
     def index_url(self) -> str | None:
@@ -150,8 +151,7 @@ class EngineService:
     def hold(self, session: bytes, lease: int, chain: Chain) -> Held:
         held = self._loader.hold(LeaseId(session, lease), self._roster.hear(session), chain)
         if held.pulled_bytes:
-            self._contents.filled.set()
-            self._publisher.sync(wait=False)
+            self._has_pulled = True
         return held
 
     def reserve(
@@ -189,4 +189,9 @@ class EngineService:
         with self._contents as store:
             held = store.release(LeaseId(session, lease))
         self._contents.nudge.set()
+        # Not sooner, when it would take cores from the engine's copy. A heartbeat does it at worst.
+        if self._has_pulled:
+            self._has_pulled = False
+            self._contents.filled.set()
+            self._publisher.sync(wait=False)
         return held

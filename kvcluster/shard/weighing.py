@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
+
 from kvcluster.config.schema import Config
 from kvcluster.errors import KVClusterError
 from kvcluster.index.directory import Directory, Members
@@ -15,7 +17,7 @@ from kvcluster.routing.speeds import Speeds, should_pull
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.gauges import MIN_TIMED_BYTES, Gauges, pull_seconds
 from kvcluster.shard.puller import PeerFinder, Puller
-from kvcluster.shard.survey import Cell, Survey
+from kvcluster.shard.survey import Cells, Survey
 
 _PROBE_BYTES = 32 << 20
 
@@ -129,16 +131,22 @@ class Weigher:
     def _cost(
         self,
         survey: Survey,
-        remote: dict[Cell, frozenset[bytes]],
+        remote: dict[frozenset[bytes], Cells],
         members: Members,
         shard: bytes,
         rank: RankRecord,
     ) -> tuple[float, int]:
         """One rank's seconds and bytes."""
-        tags, pieces = survey.reader.tags, Counter[frozenset[bytes]]()
-        for (_, row), owners in remote.items():
-            if tags[row] in rank.slice_tags:
-                pieces[owners] += self._contents.page_bytes(tags[row])
+        sizes = np.array(
+            [
+                self._contents.page_bytes(tag) * (tag in rank.slice_tags)
+                for tag in survey.reader.tags
+            ]
+        )
+        pieces = Counter[frozenset[bytes]]()
+        for owners, cells in remote.items():
+            if num_bytes := int(sizes[survey.blocks_and_rows(cells)[1]].sum()):
+                pieces[owners] = num_bytes
         speeds = (
             self._gauges.link_speeds()
             if shard == self._incarnation
@@ -147,13 +155,14 @@ class Weigher:
         owned = ((size, map(survey.shards.__getitem__, owners)) for owners, size in pieces.items())
         return pull_seconds(speeds, owned), pieces.total()
 
-    def _probe(self, survey: Survey, remote: dict[Cell, frozenset[bytes]]) -> None:
+    def _probe(self, survey: Survey, remote: dict[frozenset[bytes], Cells]) -> None:
         """An unused link is not measured, so time some pages over it, off the load's path."""
-        for incarnation in set().union(*set(remote.values())):
+        for incarnation in set().union(*remote):
             owner = survey.shards[incarnation]
             link = self._gauges.link(owner)
             if link.claim_probe():
-                keys = survey.keys(cell for cell, owners in remote.items() if incarnation in owners)
+                claimed = [cells for owners, cells in remote.items() if incarnation in owners]
+                keys = survey.keys(np.sort(np.concatenate(claimed)))
                 num_bytes = max(min(_PROBE_BYTES, int(link.value)), 2 * MIN_TIMED_BYTES)
                 keys = keys[: num_bytes // min(map(self._contents.page_bytes, keys)) + 1]
                 threading.Thread(
