@@ -25,7 +25,8 @@ class Panel:
 
 def _transfer(title: str, end: str) -> Panel:
     bars = {
-        "memcpy": "memcpy",
+        "memcpy, one thread": "memcpy",
+        "memcpy, as many as ours": "memcpy_threaded",
         "kvcluster: save": "save",
         "kvcluster: local load": "local",
         "LMCache: local load": "lmcache_[a-z]+_driven",

@@ -3,7 +3,9 @@
 import importlib.util
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 
 from benchmarks.race import BenchmarkError, Contender
@@ -91,7 +93,9 @@ class Prompt:
             self._moved, self._pulled = hit.read(engine.kv), hit.pulled_bytes
 
 
-def contiguous_copy(source: Engine, destination: Engine, num_bytes: int) -> Contender:
+def contiguous_copy(
+    source: Engine, destination: Engine, num_bytes: int, num_threads: int = 1
+) -> Contender:
     origin, target = (
         each.cache.view(torch.int64).flatten()[: num_bytes // 8] for each in (source, destination)
     )
@@ -99,8 +103,15 @@ def contiguous_copy(source: Engine, destination: Engine, num_bytes: int) -> Cont
     def run() -> None:
         if target.is_cuda:
             wait(target.copy_(origin))
-        else:
-            target.numpy()[:] = origin.numpy()  # one call of the C library's
+            return
+        # Each thread makes one call of the C library's.
+        ours, *theirs = zip(
+            *(np.array_split(each.numpy(), num_threads) for each in (target, origin)), strict=True
+        )
+        with ThreadPoolExecutor(num_threads) as threads:
+            for share in theirs:
+                threads.submit(np.copyto, *share)
+            np.copyto(*ours)
 
     return Contender(run, destination.clear, lambda: torch.equal(target, origin))
 

@@ -21,6 +21,7 @@ from benchmarks.shapes import BLOCK_SIZE, LLAMA_8B, SMALL, Shape, model_of
 from kvcluster.cli.main import Json
 from kvcluster.config.sizes import format_size, parse_size
 from kvcluster.errors import ConfigError
+from kvcluster.transfer import host_copy
 
 _SHAPES = {"": LLAMA_8B, "_64kib": SMALL}
 """By the suffix of their figures."""
@@ -45,6 +46,8 @@ def run(size: str | None, device: str, rounds: int, with_peers: bool) -> Report:
     report = Report({"request_bytes": num_bytes, "rounds": rounds, "transport": link})
     if on_gpu:
         report.hardware["gpu"] = torch.cuda.get_device_name()
+    else:
+        report.settings["host_copy"] = "compiled" if host_copy.is_compiled() else "numpy"
     absent = _why_absent(num_bytes, with_peers and not on_gpu)
     present = [peer for peer, reason in absent.items() if not reason]
     figures = report.figures
@@ -106,6 +109,8 @@ def _measure(
             contenders["nccl"] = stack.enter_context(bare_nccl(num_bytes, *gpus))
             contenders["pull"] = prompt.loading(far, "nccl")
         else:
+            threads = host_copy.num_threads_for(num_bytes)
+            contenders["memcpy_threaded"] = contiguous_copy(source, local, num_bytes, threads)
             contenders["tcp"] = stack.enter_context(raw_tcp(num_bytes))
             contenders["remote"] = prompt.loading(far, "tcp")
 

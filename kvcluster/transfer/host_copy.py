@@ -36,6 +36,10 @@ def is_compiled() -> bool:
     return _compiled is not None
 
 
+def num_threads_for(num_bytes: int) -> int:
+    return max(min(num_bytes // _THREAD_BYTES, len(os.sched_getaffinity(0)), _MAX_THREADS), 1)
+
+
 def copy_pages(
     pool: Bytes,
     planes: Sequence[Bytes],
@@ -101,6 +105,5 @@ def _run(
     to_pool: bool,
 ) -> None:
     num_bytes = len(pages) * sum(plane.block_bytes for plane in planes)
-    num_threads = min(num_bytes // _THREAD_BYTES, len(os.sched_getaffinity(0)), _MAX_THREADS)
     streams = num_bytes >= _STREAMED_BYTES
-    copy(pool, plane_table(planes, starts), pages, to_pool, streams, num_threads)
+    copy(pool, plane_table(planes, starts), pages, to_pool, streams, num_threads_for(num_bytes))

@@ -54,6 +54,7 @@ class EngineKV:
     def __init__(self, kv: PagedKV | Layers, layout: RankLayout) -> None:
         self._layout = layout
         self._block_ids = kv.block_ids if isinstance(kv, PagedKV) else None
+        self._checked: dict[int, Blocks] = {}
         paged = isinstance(kv, PagedKV)
         if not paged and any(part.is_opaque for part in layout.parts):
             raise MismatchError("opaque pages must come as a PagedKV")
@@ -74,10 +75,10 @@ class EngineKV:
     def room(self, kinds: Container[str] = ("full", "mla", "window")) -> int | None:
         """How many first blocks all tensors of these kinds have. None if there is none."""
         lengths = [
-            min(map(len, views)) // self._layout.block_size
-            if self._block_ids is None
-            else len(self._ids(part, views))
-            for part, views in zip(self._layout.parts, self._views, strict=True)
+            len(self._paged(row).ids)
+            if self.is_paged
+            else min(map(len, self._views[row])) // self._layout.block_size
+            for row, part in enumerate(self._layout.parts)
             if part.kind in kinds
         ]
         return min(lengths, default=None)
@@ -98,10 +99,16 @@ class EngineKV:
         Unless paged, its states are those after that many tokens, and a window tensor that is
         shorter than that holds the last of them.
         """
-        parts = zip(self._layout.parts, self._views, strict=True)
         if self.is_paged:
-            return [Blocks(views, self._ids(part, views)) for part, views in parts]
+            return list(map(self._paged, range(len(self._views))))
+        parts = zip(self._layout.parts, self._views, strict=True)
         return [_cut(part, views, self._layout.block_size, num_tokens) for part, views in parts]
+
+    def _paged(self, row: int) -> Blocks:
+        if row not in self._checked:
+            views = self._views[row]
+            self._checked[row] = Blocks(views, self._ids(self._layout.parts[row], views))
+        return self._checked[row]
 
     def _ids(self, part: Part, views: list[torch.Tensor]) -> list[int | None]:
         given = _listed(self._block_ids)
