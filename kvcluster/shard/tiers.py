@@ -16,6 +16,7 @@ class TierMemory:
     def __init__(self, pool: PoolMemory, host_bytes: int) -> None:
         """Allocates the host tier. Raises `PoolError` if it does not fit."""
         self.pool = pool
+        self.batch_bytes = pool.batch_bytes
         self.host = HostBuffer.private(host_bytes)
         if isinstance(pool, DeviceMemory):
             pool.pin(self.host)

@@ -37,6 +37,8 @@ def require_fit(pool_bytes: int, link_bytes: int, free_bytes: int, gpu: str) -> 
 class DeviceMemory:
     """Every method returns only when the device has finished, also when it raises."""
 
+    batch_bytes = 2 << 20  # for a socket: each batch waits for the device once
+
     def __init__(
         self, device: Any, pointer: int, num_bytes: int, release: Callable[[int], None]
     ) -> None:

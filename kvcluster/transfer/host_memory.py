@@ -38,6 +38,8 @@ def _figure(path: Path, name: str) -> int:
 
 
 class HostBuffer:
+    batch_bytes = 512 << 10  # stays in a core's cache between a checksum and a socket
+
     def __init__(self, mapping: mmap.mmap) -> None:
         self.num_bytes = len(mapping)
         self._view = memoryview(mapping)

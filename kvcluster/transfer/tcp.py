@@ -14,16 +14,15 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Protocol
-
-import xxhash
 
 from kvcluster.errors import TransferError, one_line
 from kvcluster.rpc.sockets import Acceptor, hang_up
-from kvcluster.transfer.extents import Extent, batches, cut, joined
+from kvcluster.transfer.cargo import Cargo, Readable
+from kvcluster.transfer.extents import Extent
 from kvcluster.transfer.mapping import PoolMemory
 from kvcluster.transfer.wire import Wire
 
@@ -35,8 +34,6 @@ MAX_STRANGERS = 128
 """Connections that have not shown a ticket yet."""
 _MAX_STREAMS = 4
 _STREAM_BYTES = 8 << 20  # which pays for a connection and its two threads
-_BATCH_BYTES = 512 << 10  # stays in a core's cache between the checksum and the socket
-_BATCH_PIECES = 512  # under the kernel's limit on buffers in one call
 
 
 class Tickets(Protocol):
@@ -47,28 +44,6 @@ class Tickets(Protocol):
         """Ends the ticket's lease. True if the pages were held until now."""
 
 
-class Readable(Protocol):
-    def readable(self, pages: Sequence[Extent]) -> AbstractContextManager[list[memoryview]]: ...
-
-
-class _Cargo:
-    """A pull's pages at one end, as one run of bytes that its streams share evenly."""
-
-    def __init__(self, keys: Sequence[bytes], pages: Sequence[Extent]) -> None:
-        self._pieces = joined(pages)
-        self._seed = xxhash.xxh3_64_intdigest(b"".join(keys))
-        self.num_bytes = sum(piece.size for piece in self._pieces)
-
-    def batches(self, stream: int, num_streams: int) -> Iterator[list[Extent]]:
-        span = range(*(self.num_bytes * n // num_streams for n in (stream, stream + 1)))
-        pieces = list(cut(self._pieces, span, _BATCH_BYTES))
-        return (pieces[batch] for batch in batches(pieces, _BATCH_BYTES, _BATCH_PIECES))
-
-    def checksum(self, stream: int) -> xxhash.xxh3_64:
-        """Seeded, so that the right bytes under the wrong keys or in the wrong place fail too."""
-        return xxhash.xxh3_64(seed=self._seed ^ stream)
-
-
 class TcpServer:
     def __init__(self, host: str, memory: Readable, tickets: Tickets, timeout_s: float) -> None:
         self._memory = memory
@@ -76,7 +51,7 @@ class TcpServer:
         self._timeout_s = timeout_s
         self._lock = threading.Lock()
         self._strangers: dict[socket.socket, None] = {}  # oldest first
-        self._awaited: dict[bytes, tuple[_Cargo, Future[None]]] = {}  # by the request to come
+        self._awaited: dict[bytes, tuple[Cargo, Future[None]]] = {}  # by the request to come
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self.address: tuple[str, int] = (host, listener.getsockname()[1])
@@ -107,7 +82,7 @@ class TcpServer:
         if awaited := self._awaited.pop(request, None):
             cargo, sent = awaited
             try:
-                self._send(wire, cargo, stream, num_streams)
+                self._send(wire, cargo, stream)
             finally:
                 sent.set_result(None)
         elif is_first and (loan := self._tickets.redeem(ticket, num_pages)):
@@ -118,31 +93,26 @@ class TcpServer:
     def _lead(
         self, wire: Wire, ticket: bytes, keys: list[bytes], pages: list[Extent], num_streams: int
     ) -> None:
-        cargo = _Cargo(keys, pages)
+        cargo = Cargo(keys, pages, num_streams)
         others = {
             _REQUEST.pack(_MAGIC, ticket, len(pages), stream, num_streams): Future[None]()
             for stream in range(1, num_streams)
         }
         try:
             self._awaited.update({request: (cargo, sent) for request, sent in others.items()})
-            self._send(wire, cargo, 0, num_streams)
+            self._send(wire, cargo, 0)
             # A stream that reads on after the lease has ended could send another page's bytes.
-            is_whole = not wait(others.values(), wire.deadline - time.monotonic()).not_done
+            if wait(others.values(), wire.deadline - time.monotonic()).not_done:
+                raise TimeoutError
         finally:
             for request in others:
                 self._awaited.pop(request, None)
             held = self._tickets.settle(ticket)
-        wire.write(bytes([held and is_whole]))
+        wire.write(bytes([held]))
 
-    def _send(self, wire: Wire, cargo: _Cargo, stream: int, num_streams: int) -> None:
+    def _send(self, wire: Wire, cargo: Cargo, stream: int) -> None:
         wire.write(b"\1")
-        checksum = cargo.checksum(stream)
-        for batch in cargo.batches(stream, num_streams):
-            with self._memory.readable(batch) as views:
-                for view in views:
-                    checksum.update(view)
-                wire.send(views)
-        wire.write(checksum.digest())
+        cargo.send(stream, wire, self._memory)
 
 
 def pull(
@@ -155,8 +125,9 @@ def pull(
 ) -> None:
     """Fills `pages`, or raises `TransferError` and leaves anything in them. Either way, nothing
     is written afterwards."""
-    cargo, spare_cores = _Cargo(keys, pages), len(os.sched_getaffinity(0)) // 2
-    num_streams = max(min(cargo.num_bytes // _STREAM_BYTES, spare_cores, _MAX_STREAMS), 1)
+    num_bytes, spare_cores = sum(size for _, size in pages), len(os.sched_getaffinity(0)) // 2
+    num_streams = max(min(num_bytes // _STREAM_BYTES, spare_cores, _MAX_STREAMS), 1)
+    cargo = Cargo(keys, pages, num_streams)
 
     def connect(stream: int) -> Wire:
         sock = socket.create_connection(address, max(deadline - time.monotonic(), 1e-3))
@@ -170,15 +141,6 @@ def pull(
             raise ConnectionAbortedError("its first stream has ended")
         raise TransferError("the owner refused the ticket", "ticket")
 
-    def receive(wire: Wire, stream: int) -> bool:
-        checksum = cargo.checksum(stream)
-        for batch in cargo.batches(stream, num_streams):
-            with memory.writable(batch) as views:
-                wire.receive(views)
-                for view in views:
-                    checksum.update(view)
-        return wire.read(checksum.digest_size) == checksum.digest()
-
     try:
         # On a failure: wake the threads, wait for them, and only then close their sockets.
         with (
@@ -187,8 +149,10 @@ def pull(
             ExitStack() as hang_ups,
         ):
             first = connect(0)
-            others = [threads.submit(receive, connect(n), n) for n in range(1, num_streams)]
-            intact = [receive(first, 0), *(each.result() for each in others)]
+            others = [
+                threads.submit(cargo.receive, n, connect(n), memory) for n in range(1, num_streams)
+            ]
+            intact = [cargo.receive(0, first, memory), *(each.result() for each in others)]
             held = first.read(1) == b"\1"
     except (TimeoutError, BlockingIOError):
         raise TransferError(f"the pull from {address[0]} ran out of time", "timeout") from None

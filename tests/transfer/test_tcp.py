@@ -11,6 +11,7 @@ import pytest
 from kvcluster.errors import TransferError
 from kvcluster.rpc.sockets import Acceptor, receive_exactly
 from kvcluster.transfer import tcp
+from kvcluster.transfer.cargo import Cargo
 from kvcluster.transfer.extents import Extent
 from kvcluster.transfer.host_memory import HostMemory
 from kvcluster.transfer.wire import Wire
@@ -213,6 +214,22 @@ class TestSeveralStreams:
         )
         loan.pull()
         assert (settled, loan.settled) == ([[]], [TICKET])
+
+    def test_one_that_outlasts_the_lease_fails_the_pull(self, monkeypatch, stack):
+        loan, joined = Loan(stack, timeout_s=1), tcp.TcpServer._send
+
+        def with_more_time(server, wire, cargo, stream):  # as one that joined late has
+            wire.deadline += 60 * bool(stream)
+            joined(server, wire, cargo, stream)
+
+        monkeypatch.setattr(tcp.TcpServer, "_send", with_more_time)
+        self.before_reading(monkeypatch, loan, 2, lambda: eventually(lambda: loan.settled))
+        assert loan.failure() == "broken"
+
+    def test_shares_that_change_streams_fail(self, monkeypatch, loan):
+        send = Cargo.send
+        monkeypatch.setattr(Cargo, "send", lambda cargo, n, *rest: send(cargo, 2 - n, *rest))
+        assert loan.failure() == "checksum"
 
     @pytest.mark.parametrize("stream", range(3))
     def test_damage_on_any_fails_the_pull(self, monkeypatch, loan, stream):
