@@ -1,5 +1,6 @@
 """Actor calls that end by a deadline, and fail with kvcluster's own errors."""
 
+import pickle
 import threading
 import time
 from concurrent.futures import Future
@@ -10,6 +11,7 @@ import ray
 from kvcluster.errors import KVClusterError, UnavailableError, one_line
 
 _FIND_S = 30.0
+_INLINE_BYTES = 90_000  # Ray sends an argument of over 100 KiB through its object store
 _finders = threading.BoundedSemaphore(64)
 
 
@@ -29,6 +31,16 @@ def result(reference: Any, timeout_s: float, what: str) -> Any:
 
 def call(actor: Any, deadline: float, method: str, *arguments: object) -> Any:
     return result(getattr(actor, method).remote(*arguments), deadline - time.monotonic(), method)
+
+
+def call_inline(actor: Any, deadline: float, method: str, *arguments: object) -> Any:
+    """`call`, for a shard actor. A long prompt's keys go in pieces, since the object store is
+    several milliseconds slower, and may be full of other jobs' objects."""
+    packed = pickle.dumps(arguments)
+    if len(packed) <= _INLINE_BYTES:
+        return call(actor, deadline, method, *arguments)
+    pieces = (packed[at : at + _INLINE_BYTES] for at in range(0, len(packed), _INLINE_BYTES))
+    return result(actor.in_pieces.remote(method, *pieces), deadline - time.monotonic(), method)
 
 
 class NoSuchActorError(UnavailableError):

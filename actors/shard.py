@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import pickle
 import threading
 import time
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from kvcluster.shard.orders import Pin
 from kvcluster.shard.shard import Shard
 from kvcluster.store.invalidation import Fences, Selector
 from kvcluster.store.spilling import Spill
-from kvcluster_actors.calls import call, find_actor
+from kvcluster_actors.calls import call, call_inline, find_actor
 from kvcluster_actors.monitors import ShardMonitor
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
 from kvcluster_actors.release import Release
@@ -130,6 +131,10 @@ class ShardActor:
     ) -> list[int]:
         return self._peer_api().nccl_send(token, caller, ticket, runs, timeout_s)
 
+    def in_pieces(self, method: str, *pieces: bytes) -> Any:
+        """See `call_inline`. Ray, which carried them, unpickles any other call's arguments too."""
+        return getattr(self._peer_api(), method)(*pickle.loads(b"".join(pieces)))
+
     def _peer_api(self) -> PeerApi:
         shard = self._shard
         if shard is None:
@@ -143,7 +148,7 @@ class ShardActor:
             namespace = namespace_of(self._config.name)
             actor = find_actor(shard.placement.actor_name, namespace, deadline)
             found = self._peers[shard.name] = shard.incarnation, actor
-        return proxy(PeerApi, partial(call, found[1], deadline))
+        return proxy(PeerApi, partial(call_inline, found[1], deadline))
 
     def _agree(self, proposed: Geometry) -> Geometry:
         deadline = time.monotonic() + self._config.timeouts.pull_s

@@ -65,8 +65,7 @@ class RedisIndex:
 
     def probe(self, block_hashes: list[bytes]) -> Probe:
         fields = [each[:_HASH_BYTES] for each in block_hashes]
-        with self._server.guarded() as client:
-            epoch, *values = client.execute_command("HMGET", self._keys[0], b"epoch", *fields)
+        epoch, *values = self._server.run(b"HMGET", self._keys[0].encode(), b"epoch", *fields)
         return Probe(epoch or b"", [_entries(value) if value else () for value in values])
 
     def registry(self) -> Registry:

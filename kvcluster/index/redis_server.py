@@ -3,8 +3,10 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from urllib.parse import urlsplit
 
+import hiredis
 import redis
 
 from kvcluster.config.urls import redact
@@ -52,6 +54,19 @@ class RedisServer:
             is_full = isinstance(error, redis.OutOfMemoryError)
             raise (IndexFullError if is_full else UnavailableError)(self._failure) from None
         self._breaker.reset()
+
+    def run(self, *command: Any) -> Any:
+        """Guarded, and without redis-py's look at each argument, which halves a long one's time."""
+        with self.guarded() as client:
+            connection = client.connection_pool.get_connection()
+            try:
+                connection.send_packed_command([hiredis.pack_command(command)])
+                return connection.read_response()
+            except BaseException:
+                connection.disconnect()  # a late reply must never be read as the next command's
+                raise
+            finally:
+                client.connection_pool.release(connection)
 
     def require_usable(self) -> None:
         with self.guarded() as client:

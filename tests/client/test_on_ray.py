@@ -44,6 +44,15 @@ def test_bytes_arrive_exactly_by_the_right_transport(cluster, a, node, shard, tr
     assert not any(tensor[992:].any() for layer in loaded for tensor in layer)
 
 
+def test_a_prompt_whose_keys_take_several_of_rays_arguments_is_pulled(a, b):
+    num_tokens = 1900 * BLOCK
+    request, kv = fresh_request(num_tokens + 1), random_kv(a, num_tokens)
+    assert a.save(request, kv) == num_tokens
+    loaded = b.empty_kv(num_tokens)
+    assert b.load(request, loaded) == num_tokens
+    assert kv_bytes(loaded, num_tokens) == kv_bytes(kv, num_tokens)
+
+
 @pytest.mark.parametrize(("length", "hit"), [(0, 0), (1, 0), (15, 0), (16, 0), (17, 16), (32, 16)])
 def test_the_last_token_is_always_left_to_compute(cluster, a, b, length, hit):
     request = fresh_request(length)
