@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from xxhash import xxh3_64_intdigest
+
 from kvcluster.config.schema import Timeouts
 from kvcluster.errors import (
     DeviceStuckError,
@@ -87,12 +89,16 @@ class Puller:
         self, shards: Mapping[bytes, ShardRecord], claims: Mapping[bytes, Items]
     ) -> tuple[ShardRecord, Items]:
         """Among those whose link is about the fastest: one on this node if there is one, and then
-        the one that claims the most."""
+        the one that claims the most. Each puller has its own order for ties, which spreads the
+        pulls of a popular prefix and keeps its links few."""
         speeds = {each: self._gauges.link(shards[each]).value for each in claims}
         fast = (each for each in claims if speeds[each] * _MUCH_SLOWER > max(speeds.values()))
-        best = max(
-            fast, key=lambda each: (self._transports.is_near(shards[each]), len(claims[each]))
-        )
+
+        def merit(owner: bytes) -> tuple[bool, int, int]:
+            tie_break = xxh3_64_intdigest(self._incarnation + owner)
+            return self._transports.is_near(shards[owner]), len(claims[owner]), tie_break
+
+        best = max(fast, key=merit)
         return shards[best], claims[best]
 
     def confirm(self, owner: ShardRecord, keys: list[bytes], deadline: float) -> Outcome:

@@ -51,6 +51,9 @@ class Transports:
         """Fills the destination, settles the ticket, and names the transport that it used."""
         if self.is_near(move.owner):
             if not move.tcp_only and self._copy_from_neighbour(move):
+                # Here, or the traceback of a dead owner's error would keep its pool mapped.
+                if not move.peer.settle(move.ticket):
+                    raise TransferError("the owner's lease ran out during the copy", "lease")
                 return "mapped"
         elif (
             self._links
@@ -98,8 +101,6 @@ class Transports:
             ours.copy_from(theirs, move.source, move.destination)
         else:
             return False
-        if not move.peer.settle(move.ticket):
-            raise TransferError("the owner's lease ran out during the copy", "lease")
         return True
 
     def _mapping(self, owner: ShardRecord) -> MappedPool | None:

@@ -1,7 +1,12 @@
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
+from kvcluster.errors import UnavailableError
+from kvcluster.shard.gauges import Gauges
+from kvcluster.shard.puller import Puller
 from kvcluster.transfer import tcp
 from tests.builders import TINY_PAGE_BYTES, eventually, fresh_request, kv_bytes, random_kv
 from tests.in_process import InProcessCluster
@@ -119,3 +124,30 @@ def test_concurrent_loads_of_one_prefix_share_one_pull(shards, workers):
     with ThreadPoolExecutor(8) as threads:
         assert list(threads.map(lambda _: load(b, request, kv), range(8))) == [128] * 8
     assert b.stats()["pulled_bytes.tcp"] == 8 * TINY_PAGE_BYTES
+
+
+def test_pullers_spread_over_equal_owners(shards):
+    owners = {shard.incarnation: shard.describe() for shard in shards.shards.values()}
+    transports = SimpleNamespace(is_near=lambda _: False)
+    pullers = (Puller(b"%d" % n, None, None, transports, None, None, Gauges()) for n in range(200))
+    chosen = {each.choose(owners, dict.fromkeys(owners, "page"))[0].incarnation for each in pullers}
+    assert chosen == set(owners)
+
+
+def test_an_error_from_a_dead_neighbour_does_not_keep_its_pool_mapped(redis_server):
+    with InProcessCluster(redis_server.url, one_node=True) as shards:
+        a, b = shards.attach("a", node=0), shards.attach("b", node=1)
+        request, kv = fresh_request(65), random_kv(a, 64)
+        a.save(request, kv)
+        neighbours, mapped, errors = shards.shards[1]._transports._neighbours, [], []
+
+        def die():
+            mapped.extend(weakref.ref(pool.memory) for pool in neighbours.values())
+            shards.stop(0)
+            errors.append(UnavailableError("dead"))  # kept, as a reference cycle keeps Ray's
+            raise errors[0]
+
+        once_before(shards, "settle", die)
+        assert load(b, request, kv) == 0
+        (memory,) = mapped
+        eventually(lambda: memory() is None)
