@@ -9,6 +9,10 @@ ARG EXTRAS=cuda13
 # The chart's rayVersion.
 ARG RAY_VERSION=2.61.0
 
+# For the compiled copy, which pools in host memory use. A base that cannot get gcc does without.
+RUN command -v gcc || { apt-get update && apt-get install --yes --no-install-recommends \
+        gcc libc6-dev && rm -r /var/lib/apt/lists; } || echo "no gcc, so host copies take numpy"
+
 COPY pyproject.toml README.md LICENSE /usr/src/kvcluster/
 COPY kvcluster /usr/src/kvcluster/kvcluster
 COPY actors /usr/src/kvcluster/actors

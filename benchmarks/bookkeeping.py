@@ -63,7 +63,7 @@ def bytes_per_page(url: str, num_pages: int, num_blocks: int) -> list[float]:
         fixed = -_traced_bytes()
         cluster = stack.enter_context(kvcluster.connect(config.name, redis_url=url))
         worker = cluster.attach("engine", node=0, model=model)
-        _save_new_prompts(worker, 1, num_blocks)
+        _save_new_prompts(worker, 1, 1)
         fixed += _traced_bytes()  # of the engine's side, and of connections
         samples = []
         for _ in range(_TURNOVERS):

@@ -104,7 +104,9 @@ class Store:
         """
         if lease_id in self._leases:
             raise PoolError(f"lease {lease_id.number} is already in use")
-        chain = [None] * len(keys) if even_if_present else list(map(self._pages.get, keys))
+        chain: list[Page | None] = (
+            [None] * len(keys) if even_if_present else list(map(self._pages.get, keys))
+        )
         found = [page for page in chain if page is not None]
         absent = [position for position, page in enumerate(chain) if page is None]
         lacking, now = [keys[position] for position in absent], self._clock()

@@ -51,6 +51,10 @@ def copy_pages(
     """`planes` are `(blocks, tokens, heads, bytes)`. Block `blocks[i]` goes with `offsets[i]`."""
     strided = [_strided(plane) for plane in planes]
     pages = page_table(offsets, blocks)
+    if any(
+        at + each.block_bytes > page.size for at, each in zip(page.starts, strided, strict=True)
+    ):
+        raise PoolError(f"a tensor's block does not fit in a page of {page.size} bytes")
     _require_within(len(pool), strided, page.starts, pages)
     if _compiled:
         _run(_compiled, pool, strided, page.starts, pages, to_pool)

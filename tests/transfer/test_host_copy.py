@@ -72,3 +72,9 @@ def test_a_copy_out_of_bounds_is_refused_before_it_writes(offset, block, cause):
     with pytest.raises(PoolError, match=cause):
         host_copy.copy_pages(pool, [plane], [0, offset], [0, block], True, PageShape(512, [0]))
     assert not pool.any()
+
+
+def test_a_block_may_not_reach_into_the_next_page():
+    pool, plane = np.zeros(1024, np.uint8), np.ones((1, 1, 1, 600), np.uint8)
+    with pytest.raises(PoolError, match="does not fit"):
+        host_copy.copy_pages(pool, [plane], [0], [0], True, PageShape(512, [0]))
