@@ -8,9 +8,9 @@ from benchmarks.peers import LMCACHE, MOONCAKE
 from benchmarks.race import Contender
 from benchmarks.shapes import Shape
 
-_MOONCAKE_PAGES_PER_CALL = 256
+_MOONCAKE_PAGES_PER_CALL = 2048  # the fastest that works: with 4,096 its transfers fail
 _MOONCAKE_MODES = {"default": {}, "sliced": {"MC_TCP_SLICE_SIZE": str(2 << 20)}}
-MODES = {MOONCAKE: (*_MOONCAKE_MODES, "unbatched"), LMCACHE: peers.LMCACHE_MODES}
+MODES = {MOONCAKE: tuple(_MOONCAKE_MODES), LMCACHE: peers.LMCACHE_MODES}
 
 
 def mooncake(stack: ExitStack, shape: Shape, num_pages: int, logs: Path) -> dict[str, Contender]:
@@ -33,8 +33,6 @@ def mooncake(stack: ExitStack, shape: Shape, num_pages: int, logs: Path) -> dict
         )
         holder.call("put", num_pages, page_bytes)
         contenders[f"mooncake_{mode}"] = reader.contender("read", _MOONCAKE_PAGES_PER_CALL)
-        if mode == "default":
-            contenders["mooncake_unbatched"] = reader.contender("read", num_pages)
     return contenders
 
 
