@@ -128,6 +128,6 @@ def _divergences(
     return found
 
 
-def command(rounds: Rounds = 3, as_json: Json = False) -> None:
+def command(rounds: Rounds = 11, as_json: Json = False) -> None:
     """SmolLM2's first token after four cached documents in a new order, and its divergence."""
     run(rounds).show(as_json)
