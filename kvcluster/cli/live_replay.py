@@ -67,7 +67,7 @@ def replay(
         "workers": len(shards),
         "max_lag_s": played.max_lag_s,
         "capacity_tokens": setup and setup.capacity_tokens,
-        "simulated_hit_rate": setup and simulate(trace, setup).hit_rate,
+        "simulated_hit_rate": setup and simulate(played.trace, setup).hit_rate,
     }
     if as_json:
         print(json.dumps(report))
@@ -79,11 +79,12 @@ def replay(
         f"Requests started up to {played.max_lag_s:.1f} s late."
     )
     if setup:
-        print(f"kvcluster replay predicts {report['simulated_hit_rate']:.1%}.")
+        print(f"A simulation of that run gives {report['simulated_hit_rate']:.1%}.")
 
 
 def _setup_like(config: Config, shard: ShardRecord, trace: Trace, pace: Pace) -> Setup | None:
-    """None for a deployment that the simulation does not model."""
+    """On the clock of the run, since the policy measures ages in fixed steps of seconds. None for
+    a deployment that the simulation does not model."""
     if shard.geometry is None or config.pool.host_size or not config.cache.spill:
         return None
     layout = shard.geometry.layout
@@ -91,4 +92,13 @@ def _setup_like(config: Config, shard: ShardRecord, trace: Trace, pace: Pace) ->
         return None
     pages = PoolGeometry.within(layout, config.pool.size).bands[0].pages
     tokens = len(pages) * layout.block_size * trace.block_tokens // pace.block_tokens
-    return Setup(workers=1, capacity_tokens=tokens, eviction=config.cache.eviction)
+    return Setup(
+        workers=1,
+        capacity_tokens=tokens,
+        eviction=config.cache.eviction,
+        heartbeat_s=config.timeouts.heartbeat_s,
+        speeds=Speeds(
+            prefill_tokens_per_s=pace.prefill_tokens_per_s * pace.speed,
+            link_bytes_per_s=Speeds().link_bytes_per_s * pace.speed,
+        ),
+    )

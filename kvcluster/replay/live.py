@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,8 @@ class Played:
     outcome: Outcome
     max_lag_s: float
     """How far a request started behind its time, since each waits for the one before."""
+    trace: Trace
+    """With the times at which the requests really started."""
 
 
 def play(
@@ -56,6 +58,7 @@ def play(
             f"{_DIGITS} and a multiple of the deployment's block size, {shards[0].block_size}"
         )
     outcome, max_lag_s = Outcome.of(len(shards)), 0.0
+    started = []
     shrink = pace.block_tokens / trace.block_tokens
     with _engines(cluster, shards, pace.prefill_tokens_per_s * shrink * pace.speed) as engines:
         names, began_at = list(engines), time.monotonic()
@@ -63,6 +66,7 @@ def play(
             lag_s = time.monotonic() - began_at - arrival.at_s / pace.speed
             max_lag_s = max(max_lag_s, lag_s)
             time.sleep(max(0, -lag_s))
+            started.append(replace(arrival, at_s=time.monotonic() - began_at))
             tokens, stamps = _prompt(arrival, trace.block_tokens, pace.block_tokens)
             name = names[number % len(names)]
             if routing != "round-robin":
@@ -73,7 +77,7 @@ def play(
                 raise TransferError(f"{name} loaded wrong bytes for request {number + 1}")
             outcome.count(names.index(name), arrival.num_tokens, round(loaded / shrink))
             advance()
-    return Played(outcome, max_lag_s)
+    return Played(outcome, max_lag_s, replace(trace, arrivals=started))
 
 
 class NodeEngines:

@@ -17,4 +17,5 @@ class Setup:
     routing: str = ROUTINGS[0]
     eviction: str = DEFAULT_POLICY
     bytes_per_token: float = DEFAULT_BYTES_PER_TOKEN
+    heartbeat_s: float = 1.0
     speeds: Speeds = field(default_factory=Speeds)

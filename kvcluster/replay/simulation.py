@@ -23,7 +23,6 @@ from kvcluster.store.records import LeaseId, Origin
 from kvcluster.store.spilling import Report, Spills, news_span_s, whom_to_ask
 from kvcluster.store.store import Store
 
-_HEARTBEAT_S = 1.0
 _PAGE = MHASpec(name="full", layers=1, heads=1, head_dim=1, v_head_dim=1, dtype="float16")
 _ORIGIN = Origin(b"replay")
 _READ, _WRITE = LeaseId(b"replay", 0), LeaseId(b"replay", 1)
@@ -62,7 +61,7 @@ class Simulation:
 
     def serve(self, arrival: Arrival) -> None:
         self._now = arrival.at_s
-        if self._now >= self._beat_at + _HEARTBEAT_S:
+        if self._now >= self._beat_at + self._setup.heartbeat_s:
             self._beat()
         keys = [b"\0" + block.to_bytes(7, "little") for block in arrival.blocks]
         loadable = keys[: len(self._trace.loadable(arrival))]
@@ -84,7 +83,7 @@ class Simulation:
 
     def _beat(self) -> None:
         self._beat_at, self._num_beats = self._now, self._num_beats + 1
-        span_s = news_span_s(len(self.stores), _HEARTBEAT_S)
+        span_s = news_span_s(len(self.stores), self._setup.heartbeat_s)
         reports = {
             b"%d" % n: self._spills[n].report(store.policy.news(span_s))
             for n, store in enumerate(self.stores)

@@ -27,7 +27,7 @@ def test_the_stand_in_engine_notices_wrong_bytes(redis_server):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_a_live_replay_agrees_with_the_simulation():
     """8 shards of 400,000 tokens, at one page for each of the trace's blocks of 512."""
     path = conversation_path()
@@ -39,7 +39,7 @@ def test_a_live_replay_agrees_with_the_simulation():
     }
     cluster, processes = start_local(tiny_model(), 2, load_config(config), dashboard=False)
     with cluster:
-        options = ["--requests", "2400", "--speed", "10", "--shrink-to", "16", "--json"]
+        options = ["--requests", "4800", "--speed", "10", "--shrink-to", "16", "--json"]
         out = output_of(sys.executable, JOB, path, *options, env=processes.ray_variables)
         print(out)
     report = json.loads(out.splitlines()[-1])
