@@ -8,7 +8,7 @@ from kvcluster.errors import ModelError
 QUESTIONS = ("What is the try statement for?", "When is the finally clause executed?")
 ANSWER_TOKENS = 32
 _TOPICS = ("try", "with", "for", "while", "raise")
-_TEXT_TOKENS = 2000
+_TEXT_TOKENS = 3000
 _FRAME_TOKENS = 96  # room for the question and a chat template
 
 
