@@ -51,15 +51,11 @@ def copy_pages(
     """`planes` are `(blocks, tokens, heads, bytes)`. Block `blocks[i]` goes with `offsets[i]`."""
     strided = [_strided(plane) for plane in planes]
     pages = page_table(offsets, blocks)
-    if any(
-        at + each.block_bytes > page.size for at, each in zip(page.starts, strided, strict=True)
-    ):
-        raise PoolError(f"a tensor's block does not fit in a page of {page.size} bytes")
-    _require_within(len(pool), strided, page.starts, pages)
+    _require_within(len(pool), strided, page, pages)
     if _compiled:
         _run(_compiled, pool, strided, page.starts, pages, to_pool)
     else:
-        numpy_copy.copy_pages(pool, planes, offsets, blocks, to_pool, page)
+        numpy_copy.copy_pages(pool, planes, pages, to_pool, page)
 
 
 def copy_extents(
@@ -77,7 +73,7 @@ def copy_extents(
         # To the copy, the source is a tensor that has a block at every byte.
         plane = StridedBytes(origin.ctypes.data, (len(origin) - size + 1, 1, 1, size), (1, 0, 0))
         pages = np.array(pairs, np.int64).reshape(-1, 2)
-        _require_within(len(to), [plane], [0], pages)
+        _require_within(len(to), [plane], PageShape(size, [0]), pages)
         _run(_compiled, to, [plane], [0], pages, to_pool=True)
 
 
@@ -90,10 +86,12 @@ def _strided(plane: Bytes) -> StridedBytes:
 
 
 def _require_within(
-    pool_bytes: int, planes: Sequence[StridedBytes], starts: Sequence[int], pages: NDArray[np.int64]
+    pool_bytes: int, planes: Sequence[StridedBytes], page: PageShape, pages: NDArray[np.int64]
 ) -> None:
     offsets, blocks = pages.T
-    end = max(start + plane.block_bytes for start, plane in zip(starts, planes, strict=True))
+    end = max(start + plane.block_bytes for start, plane in zip(page.starts, planes, strict=True))
+    if end > page.size:
+        raise PoolError(f"a tensor's block does not fit in a page of {page.size} bytes")
     if offsets.min() < 0 or int(offsets.max()) + end > pool_bytes:
         raise PoolError(f"a page lies outside the pool's {pool_bytes} bytes")
     if blocks.min() < 0 or blocks.max() >= min(plane.shape[0] for plane in planes):

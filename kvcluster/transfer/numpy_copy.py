@@ -14,13 +14,9 @@ _GATHER_BYTES = 256 << 10  # stays in a core's cache between the gather and the 
 
 
 def copy_pages(
-    pool: Bytes,
-    planes: Sequence[Bytes],
-    offsets: Sequence[int],
-    blocks: Sequence[int],
-    to_pool: bool,
-    page: PageShape,
+    pool: Bytes, planes: Sequence[Bytes], pages: NDArray[np.int64], to_pool: bool, page: PageShape
 ) -> None:
+    """`pages` is a `page_table`."""
     sizes = [plane[0].size for plane in planes]
     page_bytes, starts = page
     table = pool[: len(pool) // page_bytes * page_bytes].reshape(-1, page_bytes)
@@ -28,9 +24,9 @@ def copy_pages(
         table[:, start : start + size].reshape(-1, *plane.shape[1:])
         for plane, start, size in zip(planes, starts, sizes, strict=True)
     ]
-    pages, ids = np.asarray(offsets) // page_bytes, np.asarray(blocks)
+    slots, ids = pages[:, 0] // page_bytes, pages[:, 1]
     sources, destinations = (planes, stored) if to_pool else (stored, planes)
-    rows, to_rows = (ids, pages) if to_pool else (pages, ids)
+    rows, to_rows = (ids, slots) if to_pool else (slots, ids)
     pairs, order = list(zip(sources, destinations, strict=True)), np.argsort(rows)
     _move(pairs, rows[order], to_rows[order], max(sizes))
 
