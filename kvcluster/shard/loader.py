@@ -61,8 +61,7 @@ class Loader:
                 # The other ranks' pages first: there is no point in pulling past their end.
                 theirs = survey.unsettled(survey.cells(boundary, own=False))
                 # In chain order, wherever they are, since a small pool may take only the head.
-                may_promote = not theirs and None in offsets
-                if promoter and may_promote and len(wanted := _below(survey, cells, offsets)):
+                if promoter and not theirs and len(wanted := _below(survey, cells, offsets)):
                     promoted = raised.enter_context(
                         promoter.promote(survey.keys(wanted), chain, deadline)
                     )

@@ -118,7 +118,7 @@ class Store:
         )
         handles: list[Handle] = []
         try:
-            for due, run in groupby(lacking, due_at.get) if due_at else [(None, iter(lacking))]:
+            for due, run in groupby(lacking, due_at.get):
                 if not self._allocate(list(run), handles, spare, math.inf if due is None else due):
                     if spare is not None and self._demotion_would_help(spare):
                         raise EvictionRefusedError(
@@ -347,21 +347,17 @@ class Store:
         victims: list[Page] = []
         lacking_bytes = wanted_bytes - self.allocator.free_bytes
         for page in self._order if lacking_bytes > 0 else filter(None, [self._order.victim()]):
-            if not page.is_spare and (
-                page.due_at >= due_at or (spare is not None and page.key not in spare)
-            ):
+            if _is_needed(page, spare) or (page.due_at >= due_at and not page.is_spare):
                 break
             victims.append(page)
-            lacking_bytes -= self._page_bytes[group_of(page.key)]
+            lacking_bytes -= self.page_bytes(page.key)
             if lacking_bytes <= 0:
                 break
         return victims
 
     def _demotion_would_help(self, spare: Container[bytes]) -> bool:
         page = self._order.victim()
-        return page is not None and (
-            bool(self._copying) or not (page.is_spare or page.key in spare)
-        )
+        return page is not None and (_is_needed(page, spare) or bool(self._copying))
 
     def _drop(self, pages: Sequence[Page]) -> None:
         self._order.remove(pages)
@@ -372,6 +368,10 @@ class Store:
         if self._copying and any(page.key in self._copying for page in pages):
             self.end_copy()
         self._catalogue.remove(pages)
+
+
+def _is_needed(page: Page, spare: Container[bytes] | None) -> bool:
+    return spare is not None and not page.is_spare and page.key not in spare
 
 
 def _postpone(chain: Sequence[Page], due_times: Iterable[float]) -> None:
