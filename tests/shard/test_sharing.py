@@ -72,11 +72,11 @@ def test_a_host_tier_spills_into_the_peers_host_tier(start):
     shards = start(host_bytes=room_for(32))
     a = shards.attach("a", node=0)
     first = saved_prompt(a, 4, seed=1)
-    eventually(lambda: shards.shards[0]._sharing._reports)
-    while 1 not in holders(shards, first[0]):
-        assert shards.lookup(first[0]).tokens == 64, "it was evicted before it could spill"
-        saved_prompt(a, 1)
-        eventually(lambda: not shards.leases(0) and not shards.shards[0].contents.filled.is_set())
+    # A save never waits for a spill, so these fill the host tier's headroom but evict nothing.
+    for _ in range(6):
+        saved_prompt(a, 6)
+    eventually(lambda: 1 in holders(shards, first[0]))
+    assert shards.counters(0)["host_evictions"] == 0
     eventually(lambda: not shards.leases(1))
     pool, host = shards.shards[1].contents.stores
     assert (len(pool), len(host) >= 4) == (0, True)
