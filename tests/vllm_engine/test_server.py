@@ -6,6 +6,8 @@ import io
 import itertools
 import json
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -125,6 +127,25 @@ def test_another_image_salt_or_adapter_is_predicted_to_miss_and_does(served, bui
     for body, expected in others:
         assert scheduler.lookup(builder.build(body), worker="b").tokens == expected
         assert ask(b, body)[1] == expected
+
+
+def test_what_the_warm_job_sent_to_one_server_hits_on_the_other(served, builder, tmp_path):
+    (scheduler, a, b), root = served, Path(__file__).parents[2]
+    messages, prompt = chat(text(), text())["messages"], text()["text"] * 2
+    lines = [{"messages": messages}, {"prompt": prompt, "salt": "warmed"}]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+
+    def warm(server):
+        job = [sys.executable, "ray_jobs/warm.py", "configs/vllm.yaml", tmp_path / "prompts.jsonl"]
+        flags = ["--json", f"--endpoint=http://127.0.0.1:{server.port}"]
+        return json.loads(subprocess.check_output([*job, *flags], cwd=root))
+
+    bodies = {"messages": messages}, {"prompt": prompt, "cache_salt": "warmed"}
+    requests = [builder.build(body) for body in bodies]
+    report = {"prompts": 2, "prompt_tokens": sum(len(each.tokens) for each in requests)}
+    assert warm(a) == report | {"reused_tokens": 0}
+    eventually(lambda: all(scheduler.lookup(r).tokens == whole_blocks(r) for r in requests))
+    assert warm(b) == report | {"reused_tokens": sum(map(whole_blocks, requests))}
 
 
 def test_the_manuals_example_runs(served, arguments):
