@@ -216,7 +216,9 @@ class NcclLinks:
         now = time.monotonic()
         if self._has_room_for(owner) and now >= self._next_join_at.get(owner, 0):
             self._next_join_at[owner] = now + self._patience.rejoin_s
-            threading.Thread(target=self._invite, args=(peer, owner), daemon=True).start()
+            threading.Thread(
+                target=self._invite, args=(peer, owner), name="kvcluster-invite", daemon=True
+            ).start()
 
     def _invite(self, peer: LinkPeer, owner: bytes) -> None:
         try:

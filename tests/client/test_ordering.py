@@ -119,6 +119,7 @@ def test_a_drained_shard_hands_all_over_and_takes_no_more(start, host_pages):
     shards, a, b = pair(start, nodes=3, host_bytes=host_pages and room_for(host_pages))
     prompts = [saved_prompt(a, 6, seed) for seed in range(6 if host_pages else 3)]
     assert checked_load(b, *prompts[0]) == 96
+    eventually(lambda: 1 in {holder.node for holder in shards.lookup(prompts[0][0]).holders})
 
     drained = shards.drain("node0-cpu0")
 

@@ -30,7 +30,7 @@ def test_a_spare_copy_goes_before_an_older_last_copy(redis_server):
         a, b = shards.attach("a", node=0), shards.attach("b", node=1)
         older, shared = saved_prompt(a, 4), saved_prompt(a, 4, seed=1)
         checked_load(b, *shared)
-        eventually(lambda: spare_pages(shards, 0) == 4)
+        eventually(lambda: spare_pages(shards, 0) == 4 and holders(shards, shared[0]) == [0, 1])
         saved_prompt(a, 4)
         assert (holders(shards, older[0]), holders(shards, shared[0])) == ([0], [1])
 
@@ -43,8 +43,8 @@ def test_a_hot_prefix_spreads_and_stays_with_its_first_holder(start):
     eventually(lambda: spare_pages(shards, 0) == 4)
     shards.stop(1)
     checked_load(c, request, kv)
-    eventually(lambda: spare_pages(shards, 0) == 0)
-    assert (holders(shards, request), spare_pages(shards, 2)) == ([0, 2], 0)
+    eventually(lambda: spare_pages(shards, 0) == 0 and holders(shards, request) == [0, 2])
+    assert spare_pages(shards, 2) == 0
 
 
 def test_shards_with_no_engine_add_their_capacity(start):

@@ -162,6 +162,8 @@ class Shard:
 
     def link_to(self, owner):
         eventually(lambda: self.pull(owner))
+        # Each failed try sent an invitation, and a late one would mend a link that a test breaks.
+        eventually(lambda: all(each.name != "kvcluster-invite" for each in threading.enumerate()))
 
     def _answer(self, call):
         self.calls.append(call)

@@ -197,6 +197,6 @@ def test_a_shard_with_all_its_links_makes_no_more_until_one_is_pruned(world):
     assert not second.device.ends
     assert len(second.device.ids) == 1
 
-    eventually(lambda: full.links.prune([second.incarnation]) or not full.links.num_links)
+    eventually(lambda: full.links.prune([second.incarnation]) or full.device.ends[0].aborted)
     second.link_to(full)
-    assert full.device.ends[0].aborted
+    assert full.links.num_links == 1
