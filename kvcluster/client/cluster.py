@@ -92,9 +92,11 @@ class Cluster:
             raise ConfigError(
                 "a worker needs a name; it, endpoint, weights, labels and adapters must be text"
             )
+        if not isinstance(rank, Rank):
+            raise ConfigError(f"rank must be like kvcluster.Rank(tp=2, tp_rank=1), not {rank!r}")
         shards = list(self._directory.refresh().shards.values())
-        on_gpus = any(each.placement.gpu for each in shards)
-        record = choose_shard(shards, node, shard, current_gpu() if on_gpus else None)
+        gpu = current_gpu() if any(each.placement.gpu for each in shards) else None
+        record = choose_shard(shards, node, shard, gpu, worker=name, rank=rank.number)
         model = model or self._model or (record.geometry.model if record.geometry else None)
         if not isinstance(model, ModelSpec):
             raise ConfigError("pass model=ModelSpec.from_hf(...), or set model in the config")
