@@ -2,23 +2,34 @@
 
 import contextlib
 import sys
-from itertools import groupby
+from collections.abc import Iterator
 
 from kvcluster.errors import DeploymentError
+from kvcluster.index.directory import Directory
 from kvcluster.index.records import ShardRecord
-from kvcluster.rpc.sockets import connect_local
+from kvcluster.rpc.sockets import connect_local, take_turn
+from kvcluster.transfer.engine_copy import current_gpu
 
 
+@contextlib.contextmanager
 def choose_shard(
-    shards: list[ShardRecord],
-    node: int | None,
-    slot: int | None,
-    gpu: str | None,
-    *,
-    worker: str,
-    rank: int,
-) -> ShardRecord:
-    """Among those asked for on this machine: the one on `gpu`, on our Ray node, least attached."""
+    directory: Directory, deployment: str, *, node: int | None, slot: int | None, rank: int
+) -> Iterator[ShardRecord]:
+    """Attach within the block, so that the next to choose counts this rank."""
+    asked = _asked(directory, node, slot)
+    if any(shard.placement.gpu for shard in asked):
+        yield _best(asked, rank, current_gpu())
+    elif len(asked) == 1:
+        yield _best(asked, rank)
+    else:
+        # Ranks and replicas start together, and would all find the same shard unused.
+        timeouts = asked[0].read_timeouts()
+        with take_turn(f"kvcluster/{deployment}/attaching", timeouts.pull_s + timeouts.call_s):
+            yield _best(_asked(directory, node, slot), rank)
+
+
+def _asked(directory: Directory, node: int | None, slot: int | None) -> list[ShardRecord]:
+    shards = directory.refresh().shards.values()
     asked = [
         shard
         for shard in shards
@@ -27,27 +38,31 @@ def choose_shard(
     if not asked:
         live = ", ".join(shard.name for shard in shards) or "none"
         raise DeploymentError(f"no live shard matches node={node}, shard={slot}; live: {live}")
+    return asked
+
+
+def _best(asked: list[ShardRecord], rank: int, gpu: str | None = None) -> ShardRecord:
+    """Among those on this machine: the one on `gpu`, on our Ray node, least attached."""
     ray_node = _own_ray_node()
-
-    def distance(shard: ShardRecord) -> tuple[bool, bool, bool]:
-        return shard.placement.gpu != gpu, shard.placement.node_id != ray_node, shard.draining
-
-    for _, equals in groupby(sorted(asked, key=distance), distance):
-        if reachable := list(filter(_is_reachable, equals)):
-            # An engine's ranks start together, and may or may not see each other yet. Counting
-            # only other engines gives them all one order, in which each takes its own place.
-            reachable.sort(key=lambda shard: sum(each.worker != worker for each in shard.ranks))
-            return reachable[rank % len(reachable)]
+    asked.sort(
+        key=lambda s: (
+            s.placement.gpu != gpu,
+            s.placement.node_id != ray_node,
+            s.draining,
+            len(s.ranks),
+            s.placement.slot != rank,  # where a restarted engine's rank left its pages
+        )
+    )
+    for shard in asked:
+        with (
+            contextlib.suppress(OSError),
+            connect_local(shard.socket, shard.read_timeouts().call_s),
+        ):
+            return shard
     raise DeploymentError(
         f"cannot reach {', '.join(shard.name for shard in asked)} from this process; an engine "
         "maps its shard's pool, so it must run on that shard's machine, as the same user"
     )
-
-
-def _is_reachable(shard: ShardRecord) -> bool:
-    with contextlib.suppress(OSError), connect_local(shard.socket, shard.read_timeouts().call_s):
-        return True
-    return False
 
 
 def _own_ray_node() -> str | None:

@@ -9,7 +9,6 @@ from itertools import chain
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
-from kvcluster.client.choosing import choose_shard
 from kvcluster.client.confirming import Confirmer
 from kvcluster.client.identity import Identity
 from kvcluster.client.lookup import Lookup, look_up_all
@@ -83,8 +82,8 @@ class Cluster:
         `block_size` is for an engine that chooses its own, in a deployment with no model set.
         """
         # Here, so that a scheduler never imports torch.
+        from kvcluster.client.choosing import choose_shard
         from kvcluster.client.worker import Worker
-        from kvcluster.transfer.engine_copy import current_gpu
 
         labels, adapters = dict(labels or {}), dict(adapters or {})
         texts = [name, endpoint or "", weights or "", *chain(*labels.items(), *adapters.items())]
@@ -94,26 +93,26 @@ class Cluster:
             )
         if not isinstance(rank, Rank):
             raise ConfigError(f"rank must be like kvcluster.Rank(tp=2, tp_rank=1), not {rank!r}")
-        shards = list(self._directory.refresh().shards.values())
-        gpu = current_gpu() if any(each.placement.gpu for each in shards) else None
-        record = choose_shard(shards, node, shard, gpu, worker=name, rank=rank.number)
-        model = model or self._model or (record.geometry.model if record.geometry else None)
-        if not isinstance(model, ModelSpec):
-            raise ConfigError("pass model=ModelSpec.from_hf(...), or set model in the config")
-        if weights is not None:
-            model = dataclasses.replace(model, weights=weights)
-        worker = Worker(
-            Identity(
-                name=name,
-                model=model,
-                rank=rank,
-                block_size=record.block_size if block_size is None else block_size,
-                endpoint=endpoint,
-                labels=labels,
-                adapters=adapters,
-            ),
-            record,
-        )
+        with choose_shard(
+            self._directory, self.name, node=node, slot=shard, rank=rank.number
+        ) as record:
+            model = model or self._model or (record.geometry.model if record.geometry else None)
+            if not isinstance(model, ModelSpec):
+                raise ConfigError("pass model=ModelSpec.from_hf(...), or set model in the config")
+            if weights is not None:
+                model = dataclasses.replace(model, weights=weights)
+            worker = Worker(
+                Identity(
+                    name=name,
+                    model=model,
+                    rank=rank,
+                    block_size=record.block_size if block_size is None else block_size,
+                    endpoint=endpoint,
+                    labels=labels,
+                    adapters=adapters,
+                ),
+                record,
+            )
         self._workers -= {each for each in list(self._workers) if each._sessions.is_closed}
         self._workers.add(worker)
         return worker

@@ -7,10 +7,11 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 MAX_CONNECTIONS = 2048
 """To one server, each of which takes a thread there."""
+_TURN_POLL_S = 0.01
 _CREDENTIALS = struct.Struct("3i")
 _connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -43,6 +44,20 @@ def serve_local(name: str, handle: Callable[[socket.socket], None]) -> "Acceptor
         handle(sock)
 
     return Acceptor(socket.create_server(f"\0{name}", family=socket.AF_UNIX), guarded)
+
+
+@contextlib.contextmanager
+def take_turn(name: str, timeout_s: float) -> Iterator[None]:
+    """One block of this name runs at a time on a machine, unless the wait passes `timeout_s`."""
+    deadline = time.monotonic() + timeout_s
+    with socket.socket(socket.AF_UNIX) as sock:
+        _connections.add(sock)
+        while time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                sock.bind(f"\0{name}")
+                break
+            time.sleep(_TURN_POLL_S)
+        yield
 
 
 def peer_pid(sock: socket.socket) -> int:

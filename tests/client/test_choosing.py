@@ -1,48 +1,57 @@
 """Which shard a rank attaches to, when it names none and no GPU tells."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from kvcluster import Rank
-from kvcluster.errors import ConfigError
+from kvcluster.client import worker
+from kvcluster.client.choosing import choose_shard
+from kvcluster.errors import ConfigError, MismatchError
+from tests.builders import tiny_model
 from tests.in_process import starting
-
-RANKS = list(Rank(tp=2).all_ranks())
 
 
 @pytest.fixture
-def shards(redis_server):
+def start(redis_server):
     with starting(redis_server.url) as start:
-        yield start(nodes=4, tensor_parallel=2)
+        yield start
 
 
-def places(shards):
-    return {each["name"]: each["shards"] for each in shards.status()["workers"]}
+@pytest.mark.parametrize(("names", "tp"), [("abcd", 1), ("ab", 2)])
+def test_ranks_and_replicas_that_start_together_get_a_shard_each(start, monkeypatch, names, tp):
+    shards, keeper = start(nodes=4, tensor_parallel=tp), worker.SessionKeeper
+    # As a large pool does, which leaves the others time to read the registry.
+    monkeypatch.setattr(worker, "SessionKeeper", lambda *given: time.sleep(0.2) or keeper(*given))
+    with ThreadPoolExecutor(4) as threads:
+        attaching = [
+            threads.submit(shards.attach, name, rank=rank)
+            for name in names
+            for rank in Rank(tp=tp).all_ranks()
+        ]
+    assert len({each.result().shard for each in attaching}) == 4
 
 
-@pytest.mark.parametrize("ranks", [RANKS, RANKS[::-1]], ids=["in order", "in reverse"])
-@pytest.mark.parametrize("at_once", [False, True])
-def test_each_rank_gets_an_unused_shard_however_they_start(shards, monkeypatch, ranks, at_once):
-    for name in "ab":
-        before = shards._directory.refresh()
-        with monkeypatch.context() as patch:
-            if at_once:  # both read the registry before either is in it
-                patch.setattr(shards._directory, "refresh", lambda before=before: before)
-            for rank in ranks:
-                shards.attach(name, rank=rank)
-    assert places(shards) == {
-        "a": ["node0-cpu0", "node1-cpu0"],
-        "b": ["node2-cpu0", "node3-cpu0"],
-    }
+def test_an_engine_that_stalls_as_it_attaches_does_not_stop_the_next(start):
+    shards = start(timeouts={"pull_s": 0.5, "call_s": 1})
+    with choose_shard(shards._directory, shards.name, node=None, slot=None, rank=0) as stalled:
+        assert shards.attach("b").shard == stalled.name
 
 
-def test_ranks_share_a_shard_before_they_take_one_that_drains(shards):
-    for node in (0, 1, 3):
-        shards.drain(node=node)
-    for rank in RANKS:
-        shards.attach("a", rank=rank)
-    assert places(shards) == {"a": ["node2-cpu0", "node2-cpu0"]}
+def test_a_refused_engine_takes_no_shard(start):
+    shards = start()
+    with pytest.raises(MismatchError):
+        shards.attach("a", model=tiny_model(num_key_value_heads=4))
+    assert shards.attach("b").shard == "node0-cpu0"
 
 
-def test_a_bare_number_is_no_rank(shards):
+def test_ranks_share_a_shard_before_they_take_one_that_drains(start):
+    shards = start(tensor_parallel=2)
+    shards.drain(node=0)
+    assert [shards.attach("a", rank=r).shard for r in Rank(tp=2).all_ranks()] == ["node1-cpu0"] * 2
+
+
+def test_a_bare_number_is_no_rank(start):
     with pytest.raises(ConfigError, match=r"rank must be like kvcluster\.Rank.*not 1"):
-        shards.attach("a", rank=1)
+        start().attach("a", rank=1)
