@@ -96,7 +96,9 @@ class Cluster:
         with choose_shard(
             self._directory, self.name, node=node, slot=shard, rank=rank.number
         ) as record:
-            model = model or self._model or (record.geometry.model if record.geometry else None)
+            # A shard that has just started may not list it yet.
+            geometry = record.geometry or self._directory.last_known().geometry
+            model = model or self._model or (geometry.model if geometry else None)
             if not isinstance(model, ModelSpec):
                 raise ConfigError("pass model=ModelSpec.from_hf(...), or set model in the config")
             if weights is not None:

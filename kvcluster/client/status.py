@@ -9,11 +9,10 @@ from kvcluster.index.records import ShardRecord
 
 def describe(name: str, index_kind: str, members: Members) -> dict[str, Any]:
     shards = list(members.shards.values())
-    geometry = next((shard.geometry for shard in shards if shard.geometry), None)
     return {
         "name": name,
         "index": index_kind,
-        "model": geometry.model.name if geometry else None,
+        "model": members.geometry.model.name if members.geometry else None,
         "block_size": shards[0].block_size if shards else None,
         "shards": [_shard(shard) for shard in shards],
         "workers": [

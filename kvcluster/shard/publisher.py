@@ -58,10 +58,10 @@ class Publisher:
     def sync(self, *, wait: bool, record_changed: bool = False) -> None:
         """Publishes now. With `wait`, a later lookup sees it, unless the index is down."""
         with self._changed:
-            if self.failure:
-                return
             if record_changed:
                 self._next_beat_at = 0.0
+            if self.failure:
+                return
             self._asked = asked = self._asked + 1
             self._changed.notify_all()
             if wait:
@@ -163,4 +163,7 @@ class Publisher:
     def _set_failure(self, failure: str | None) -> None:
         if failure and not self.failure:
             logger.warning("%s cannot publish; local hits go on: %s", self._name, failure)
-        self.failure = failure
+        with self._changed:
+            # No `sync` waits during a failure, so it lasts until a changed record is out too.
+            if failure or self._next_beat_at:
+                self.failure = failure

@@ -1,8 +1,15 @@
 """The index refills unaided, whatever happens to Redis."""
 
+import threading
+import time
+
 import pytest
 
+import kvcluster
 from kvcluster import Lookup
+from kvcluster.index.redis_index import RedisIndex
+from kvcluster.shard.contents import Contents
+from kvcluster.shard.shard import Shard
 from tests.builders import TINY_PAGE_BYTES, eventually, fresh_request, random_kv
 from tests.in_process import InProcessCluster
 from tests.redis_process import RedisProcess
@@ -24,6 +31,28 @@ def saved(worker):
     request = fresh_request(65)
     assert worker.save(request, random_kv(worker, 64)) == 64
     return request
+
+
+def test_a_shard_counts_as_serving_only_once_its_model_is_listed(server, monkeypatch):
+    is_beating, heartbeat, adopt = threading.Event(), RedisIndex.heartbeat, Contents.adopt
+
+    def slow_heartbeat(*arguments):
+        is_beating.set()
+        time.sleep(0.2)
+        return heartbeat(*arguments)
+
+    monkeypatch.setattr(RedisIndex, "heartbeat", slow_heartbeat)
+    monkeypatch.setattr(Contents, "adopt", lambda *given: is_beating.wait() and adopt(*given))
+    with InProcessCluster(server.url, nodes=1, timeouts={"heartbeat_s": 60}) as shards:
+        assert shards.status()["model"] == shards.geometry.model.name
+
+
+def test_a_shard_that_has_yet_to_hear_of_the_model_takes_an_engine(server, shards, monkeypatch):
+    shards.stop(1)
+    monkeypatch.setattr(Shard, "adopt", lambda *_: None)
+    shards.start(1)
+    with kvcluster.connect(shards.name, redis_url=server.url) as other:
+        saved(other.attach("b", node=1))
 
 
 def test_after_a_flush(server, shards):
