@@ -2,13 +2,14 @@
 
 import logging
 import math
-import threading
 import time
 from collections import Counter
 from collections.abc import Mapping
+from functools import cached_property
 
+from kvcluster.background import Loop
 from kvcluster.metrics import catalogue
-from kvcluster.shard.readings import describe_ranks, readings, status_line
+from kvcluster.shard.metrics import describe_ranks, readings, status_line
 from kvcluster.shard.shard import Shard
 from kvcluster_actors.exporter import Exporter
 
@@ -37,31 +38,25 @@ class ShardMonitor:
         self._shard = shard
         self._actor = actor
         self._log = _StatusLog()
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="kvcluster-monitor", daemon=True)
-        self._thread.start()
+        self._loop = Loop("monitor", self._show, _EXPORT_S)
+        self._loop.start()
 
     def close(self) -> None:
-        self._closed.set()
-        self._thread.join()
+        self._loop.close()
 
-    def _run(self) -> None:
+    @cached_property
+    def _exporter(self) -> Exporter:
         name = self._shard.describe().name
-        exporter = Exporter(catalogue.OF_SHARD, deployment=self._deployment, shard=name)
-        while not self._closed.wait(_EXPORT_S):
-            try:
-                self._show(exporter)
-            except Exception:  # this thread must outlive any one failure
-                logger.exception("%s could not export its metrics", name)
+        return Exporter(catalogue.OF_SHARD, deployment=self._deployment, shard=name)
 
-    def _show(self, exporter: Exporter) -> None:
+    def _show(self) -> None:
         record = self._shard.describe()
         if record.stats is None:
             return
         values = readings(record.stats, len(record.ranks)) | self._shard.engine_counts.snapshot()
-        exporter.export(values)
+        self._exporter.export(values)
         for transport, seconds in self._shard.take_transfer_times():
-            exporter.observe((catalogue.TRANSFER_SECONDS, (transport,)), seconds)
+            self._exporter.observe((catalogue.TRANSFER_SECONDS, (transport,)), seconds)
         title = f"{self._actor!r}: {describe_ranks(record.ranks)}"
         self._log.offer(
             title + (", draining" if record.draining else ""),
@@ -105,5 +100,5 @@ class SupervisorMonitor:
             self._exporter.export(
                 {(catalogue.RESTARTS, (k,)): n for k, n in self._restarts.items()}
             )
-        except Exception:  # the supervisor's thread must outlive any one failure
+        except Exception:  # the round's other work is done, so this must not count against it
             logger.exception("the supervisor could not export its metrics")

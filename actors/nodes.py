@@ -6,8 +6,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvcluster.errors import DeploymentError
+from kvcluster.memory.gpus import visible_gpus
 from kvcluster.shard.placement import LOCAL_NODE_LABEL, Node
-from kvcluster.transfer.gpus import visible_gpus
 from kvcluster_actors.calls import result
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from importlib import metadata
 
 from kvcluster.config.schema import Config
-from kvcluster.index.records import Placement
+from kvcluster.protocol.records import Placement
 
 
 def installed_version() -> str:

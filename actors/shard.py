@@ -13,10 +13,10 @@ import ray
 
 from kvcluster.config.schema import Config
 from kvcluster.errors import UnavailableError
-from kvcluster.index.records import Geometry, Placement, ShardRecord
+from kvcluster.protocol.commands import Pin
+from kvcluster.protocol.engine import Offer, PeerApi, Taken
+from kvcluster.protocol.records import Geometry, Placement, ShardRecord
 from kvcluster.rpc.calls import proxy
-from kvcluster.shard.api import Offer, PeerApi, Taken
-from kvcluster.shard.orders import Pin
 from kvcluster.shard.shard import Shard
 from kvcluster.store.invalidation import Fences, Selector
 from kvcluster.store.spilling import Spill

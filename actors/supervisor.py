@@ -7,13 +7,14 @@ from typing import Any
 
 import ray
 
+from kvcluster.background import Loop
 from kvcluster.config.schema import Config
 from kvcluster.errors import KVClusterError, UnavailableError, one_line
-from kvcluster.index.records import PROTOCOL_VERSION, Geometry, Placement
 from kvcluster.pool.geometry import PoolGeometry
+from kvcluster.protocol.engine import ControlApi
+from kvcluster.protocol.records import PROTOCOL_VERSION, Geometry, Placement
 from kvcluster.rpc.calls import serve
 from kvcluster.rpc.sockets import Acceptor
-from kvcluster.shard.api import ControlApi
 from kvcluster.shard.contents import host_geometry
 from kvcluster.shard.placement import Node, number_nodes, place, select_nodes
 from kvcluster.store.invalidation import Selector
@@ -24,7 +25,7 @@ from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of, shard_actor_na
 from kvcluster_actors.nodes import gpus_of, live_nodes, options_on, pinned_to
 from kvcluster_actors.release import Release
 from kvcluster_actors.shard import ShardActor
-from kvcluster_actors.silences import Silences
+from kvcluster_actors.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ _SHARD_CONCURRENCY = 32
 
 
 @dataclass(frozen=True)
-class Progress:
+class DeployProgress:
     waiting: dict[str, str]
     """What is not serving yet, and why."""
     failures: dict[str, KVClusterError]
@@ -54,13 +55,12 @@ class Supervisor:
         self._lock = threading.Lock()
         self._gpus: dict[str, list[str]] = {}
         self._checks: dict[str, Any] = {}  # each shard's unanswered call
-        self._silences = Silences(config.timeouts)
+        self._watchdog = Watchdog(config.timeouts)
         self._monitor = SupervisorMonitor(config.name)
-        self._progress = Progress({"the supervisor": "starting"}, {})
+        self._progress = DeployProgress({"the supervisor": "starting"}, {})
         self._heard_from_all = threading.Event()
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="kvcluster-watch", daemon=True)
-        self._thread.start()
+        self._loop = Loop("watch", self._watch, config.timeouts.heartbeat_s)
+        self._loop.start(at_once=True)
 
     def __repr__(self) -> str:
         return f"{self._config.name}/{SUPERVISOR_NAME}"
@@ -77,7 +77,7 @@ class Supervisor:
     def invalidate(self, selector: Selector) -> int:
         return invalidate(self._config, selector)
 
-    def progress(self) -> Progress:
+    def progress(self) -> DeployProgress:
         return self._progress
 
     def agree(self, proposed: Geometry) -> Geometry:
@@ -95,27 +95,23 @@ class Supervisor:
 
     def stop(self) -> None:
         """From now on it creates and starts no shard."""
-        self._stopping.set()
-        self._thread.join()
+        self._loop.close()
 
-    def _watch(self) -> None:
-        while not self._stopping.is_set():
-            progress = Progress({}, {})
-            try:
-                self._control_server = self._control_server or serve(
-                    self._control, ControlApi, self
-                )
-                self._check(self._reconcile(progress), progress)
-            except Exception as error:  # this thread must outlive any one failure
-                progress.waiting["the supervisor"] = one_line(error)
-            for name in progress.failures.keys() - self._progress.failures.keys():
-                logger.warning("%s: %s", name, progress.failures[name])
-            self._progress = progress
-            self._monitor.end_round(progress.waiting, progress.failures)
-            heartbeat_s = self._config.timeouts.heartbeat_s
-            self._stopping.wait(heartbeat_s / 4 if progress.waiting else heartbeat_s)
+    def _watch(self) -> float:
+        """Runs one round, and returns the seconds until the next."""
+        progress = DeployProgress({}, {})
+        try:
+            self._control_server = self._control_server or serve(self._control, ControlApi, self)
+            self._check(self._reconcile(progress), progress)
+        except Exception as error:  # `deploy` shows it as what the deployment waits for
+            progress.waiting["the supervisor"] = one_line(error)
+        for name in progress.failures.keys() - self._progress.failures.keys():
+            logger.warning("%s: %s", name, progress.failures[name])
+        self._progress = progress
+        self._monitor.end_round(progress.waiting, progress.failures)
+        return self._config.timeouts.heartbeat_s / (4 if progress.waiting else 1)
 
-    def _reconcile(self, progress: Progress) -> dict[Placement, Any]:
+    def _reconcile(self, progress: DeployProgress) -> dict[Placement, Any]:
         """Creates the actors that are missing, and kills those whose node has gone."""
         existing = shard_actor_names(self._config.name)
         live = live_nodes()
@@ -128,7 +124,7 @@ class Supervisor:
             if not name.endswith(suffixes):
                 ray.kill(find_actor(name, self._namespace))
                 self._checks.pop(name, None)
-                self._silences.end(name, answered=True)
+                self._watchdog.end(name, answered=True)
         actors = {}
         for node in nodes:
             try:
@@ -165,7 +161,7 @@ class Supervisor:
         )
         return actor.remote(self._config, placement, self._control)
 
-    def _check(self, actors: dict[Placement, Any], progress: Progress) -> None:
+    def _check(self, actors: dict[Placement, Any], progress: DeployProgress) -> None:
         for placement, actor in actors.items():
             if placement.actor_name not in self._checks:
                 self._checks[placement.actor_name] = actor.ensure_started.remote(self._geometry)
@@ -179,7 +175,7 @@ class Supervisor:
             if pending not in answered:
                 progress.waiting[placement.name] = "its actor has not answered"
                 socket = placement.socket(self._config.name)
-                self._silences.note(
+                self._watchdog.note(
                     placement.actor_name, actors[placement], socket, pinned_to(placement.node_id)
                 )
                 continue
@@ -189,9 +185,9 @@ class Supervisor:
             except KVClusterError as error:
                 _note(progress, placement.name, error)
                 # A restart fails the call too, and is no sign of life.
-                self._silences.end(placement.actor_name, answered=False)
+                self._watchdog.end(placement.actor_name, answered=False)
                 continue
-            self._silences.end(placement.actor_name, answered=True)
+            self._watchdog.end(placement.actor_name, answered=True)
             self._monitor.hear(placement.actor_name, placement.name, state.incarnation)
             with self._lock:
                 self._geometry = self._geometry or state.geometry
@@ -201,7 +197,7 @@ class Supervisor:
             self._heard_from_all.set()
 
 
-def _note(progress: Progress, name: str, error: KVClusterError) -> None:
+def _note(progress: DeployProgress, name: str, error: KVClusterError) -> None:
     if isinstance(error, UnavailableError):
         progress.waiting[name] = str(error)
     else:

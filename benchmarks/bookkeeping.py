@@ -19,7 +19,7 @@ from kvcluster import Request, Worker
 from kvcluster.cli.main import Json
 from kvcluster.config.files import load_config
 from kvcluster.deploy.resolving import resolve_geometry
-from kvcluster.index.records import Placement
+from kvcluster.protocol.records import Placement
 from kvcluster.shard.shard import Shard
 
 _SHAPE = Shape(layers=1, kv_heads=1, head_dim=8)

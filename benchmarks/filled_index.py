@@ -11,8 +11,7 @@ from kvcluster.client.identity import Identity
 from kvcluster.config.schema import Timeouts
 from kvcluster.deploy.local import find_redis_server
 from kvcluster.errors import ConfigError
-from kvcluster.index.interface import INCARNATION_BYTES, Batch, Tier
-from kvcluster.index.records import Placement, ShardRecord
+from kvcluster.index.interface import INCARNATION_BYTES, Batch, TierKind
 from kvcluster.index.redis_index import RedisIndex
 from kvcluster.index.redis_server import RedisServer
 from kvcluster.keys.hasher import BlockHasher
@@ -20,6 +19,7 @@ from kvcluster.keys.parallel import Rank
 from kvcluster.keys.ranks import RankHasher
 from kvcluster.keys.request import Request
 from kvcluster.pool.parts import RankLayout
+from kvcluster.protocol.records import Placement, ShardRecord
 
 BATCH_BLOCKS = 1024
 _TTL_S = 3000.0
@@ -81,7 +81,7 @@ class FilledIndex:
             self._num_batches[shard] += 1
             batch = Batch(
                 number=self._num_batches[shard],
-                tier=Tier.GPU,
+                tier=TierKind.GPU_POOL,
                 added=self._keys(added[some]),
                 removed=self._keys(removed[some]),
             )

@@ -8,9 +8,9 @@ from benchmarks.paged_engine import Engine, Prompt, wait
 from benchmarks.race import BenchmarkError, Contender
 from benchmarks.shapes import BLOCK_SIZE, VOCAB_SIZE, Shape
 from kvcluster import Cluster, PagedKV, Request
-from kvcluster.transfer.device_memory import DeviceMemory
-from kvcluster.transfer.engine_copy import copy_pages, current_gpu
-from kvcluster.transfer.host_memory import HostMemory
+from kvcluster.copy.engine_copy import copy_pages, current_gpu
+from kvcluster.memory.device import DeviceMemory
+from kvcluster.memory.host import HostMemory
 
 
 def page_kernel(source: Engine, target: Engine, shape: Shape) -> Contender:

@@ -16,10 +16,10 @@ from benchmarks.soak_prompts import PAGE_BYTES, Prompt, as_kv
 from kvcluster import Cluster, KVClusterError
 from kvcluster.config.schema import Timeouts
 from kvcluster.index.opening import open_index
-from kvcluster.index.records import ShardRecord
+from kvcluster.memory.host import HostMemory
+from kvcluster.memory.mapping import MappedPool
+from kvcluster.protocol.records import ShardRecord
 from kvcluster.rpc.sockets import connect_local, peer_pid
-from kvcluster.transfer.host_memory import HostMemory
-from kvcluster.transfer.mapping import MappedPool
 
 RECOVERY_LIMIT_S = 60.0
 _FIRST_PROBE = 1_000_000  # past every conversation of the clients'

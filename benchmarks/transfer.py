@@ -20,8 +20,8 @@ from benchmarks.report import Report
 from benchmarks.shapes import BLOCK_SIZE, LLAMA_8B, SMALL, Shape, model_of
 from kvcluster.cli.main import Json
 from kvcluster.config.sizes import format_size, parse_size
+from kvcluster.copy import host_copy
 from kvcluster.errors import ConfigError
-from kvcluster.transfer import host_copy
 
 _SHAPES = {"": LLAMA_8B, "_64kib": SMALL}
 """By the suffix of their figures."""

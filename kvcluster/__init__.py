@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kvcluster.client.cluster import Cluster
+    from kvcluster.client.commands import Drained
     from kvcluster.client.hit import Hit
     from kvcluster.client.lookup import Lookup
-    from kvcluster.client.ordering import Drained
     from kvcluster.client.routing import Route
     from kvcluster.client.worker import Worker
     from kvcluster.config.schema import Config
+    from kvcluster.copy.paged import PagedKV
     from kvcluster.deploy.entry import connect, deploy, down, local
     from kvcluster.errors import KVClusterError
     from kvcluster.keys.lora import digest_adapter
     from kvcluster.keys.parallel import Rank
     from kvcluster.keys.request import Embeddings, Media, Request
     from kvcluster.model.spec import ModelSpec
-    from kvcluster.transfer.paged import PagedKV
 else:
     # The first import of a subpackage binds its name here, which would hide the function
     # `deploy`. Get that import over with, and unbind it.
@@ -53,14 +53,14 @@ __all__ = [
 _HOMES = {
     "Cluster": "client.cluster",
     "Config": "config.schema",
-    "Drained": "client.ordering",
+    "Drained": "client.commands",
     "Embeddings": "keys.request",
     "Hit": "client.hit",
     "KVClusterError": "errors",
     "Lookup": "client.lookup",
     "Media": "keys.request",
     "ModelSpec": "model.spec",
-    "PagedKV": "transfer.paged",
+    "PagedKV": "copy.paged",
     "Rank": "keys.parallel",
     "Request": "keys.request",
     "Route": "client.routing",

@@ -46,7 +46,7 @@ install_torch_build() {
 [ "$(uname -s)" = Linux ] || fail "kvcluster runs on Linux only"
 cuda=${KVCLUSTER_CUDA:-$(driver_cuda)}
 [[ $cuda =~ ^(none|12|13)$ ]] || fail "KVCLUSTER_CUDA must be none, 12 or 13"
-inputs=(pyproject.toml requirements/*.txt scripts/setup-venv.sh kvcluster/transfer/*.c)
+inputs=(pyproject.toml requirements/*.txt scripts/setup-venv.sh kvcluster/copy/*.c)
 wanted="$cuda $(cat "${inputs[@]}" | cksum) $(pwd -P)"
 installed=$(cat $STAMP 2>/dev/null || true)
 if [ "$installed" = "$wanted" ] && [ -x .venv/bin/python ]; then exit 0; fi

@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import kvcluster
-from kvcluster.transfer.gpus import visible_gpus
+from kvcluster.memory.gpus import visible_gpus
 from tests.builders import tiny_model
 from tests.redis_process import RedisProcess
 

@@ -12,9 +12,9 @@ from kvcluster.client.cluster import Cluster
 from kvcluster.config.files import load_config
 from kvcluster.deploy.resolving import resolve_geometry
 from kvcluster.errors import UnavailableError
-from kvcluster.index.records import Placement
+from kvcluster.protocol.engine import PeerApi
+from kvcluster.protocol.records import Placement
 from kvcluster.rpc.calls import proxy
-from kvcluster.shard.api import PeerApi
 from kvcluster.shard.shard import Shard
 from tests.builders import TINY_PAGE_BYTES, eventually, tiny_model
 

@@ -19,8 +19,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from kvcluster.copy import host_copy
 from kvcluster.deploy.local import find_redis_server
-from kvcluster.transfer import host_copy
 
 ROOT = Path(__file__).parent.parent
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
@@ -116,7 +116,7 @@ def test_the_demo_runs_beside_a_users_actors_py(repository, tmp_path, source, in
     where = "import kvcluster as a, kvcluster_actors as b; print(a.__file__, b.__file__, sep='\\n')"
     for file in run(python, "-c", where, **options).stdout.splitlines():
         assert Path(file).is_relative_to(environment)
-    compiled = list(environment.glob("lib/*/site-packages/kvcluster/transfer/*.so"))
+    compiled = list(environment.glob("lib/*/site-packages/kvcluster/copy/*.so"))
     assert bool(compiled) == (source == "git" and host_copy.is_compiled())
 
     done = run(programs / "kvcluster", "demo", "--json", **options)

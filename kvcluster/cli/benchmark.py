@@ -14,18 +14,19 @@ import xxhash
 from rich.console import Console
 from rich.table import Table
 
+from kvcluster.client.adapters import ClusterControls
 from kvcluster.config.schema import Config
 from kvcluster.config.sizes import format_size
 from kvcluster.deploy import on_nodes, on_ray
 from kvcluster.deploy.entry import connect
 from kvcluster.errors import ConfigError, DeploymentError, KVClusterError, TransferError
-from kvcluster.index.records import Placement
 from kvcluster.keys.parallel import Rank
 from kvcluster.keys.request import Request
+from kvcluster.protocol.records import Placement
 
 if TYPE_CHECKING:
     from kvcluster.client.worker import Worker
-    from kvcluster.transfer.paged import Layers
+    from kvcluster.copy.paged import Layers
 
 _STEP_S = 600.0
 _SPEEDS = ("save_bytes_per_s", "load_bytes_per_s", "pull_bytes_per_s")
@@ -64,9 +65,7 @@ def run(config: Config, tokens: int, rounds: int, as_json: bool) -> None:
         raise ConfigError(f"--tokens must be a multiple of block_size, {config.block_size}")
     plan = _Plan(config, f"benchmark-{secrets.token_hex(16)}", tokens, rounds)
     with on_ray.joined_ray(), connect(config.name, redis_url=config.redis_url) as cluster:
-        places = [
-            s.placement for s in cluster._directory.refresh().shards.values() if not s.draining
-        ]
+        places = [s.placement for s in ClusterControls(cluster).live_shards() if not s.draining]
         if not places:
             raise DeploymentError(f"every shard of {config.name!r} is draining")
         try:

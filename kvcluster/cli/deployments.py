@@ -16,9 +16,9 @@ from kvcluster.config.files import load_config
 from kvcluster.config.schema import DEFAULT_NAME, REDIS_URL_VARIABLE, Config
 from kvcluster.deploy import entry
 from kvcluster.deploy.resolving import resolve_geometry, resolve_model
-from kvcluster.index.records import Geometry
 from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.parts import tail_blocks
+from kvcluster.protocol.records import Geometry
 
 
 def check(path: Path, as_json: bool) -> None:

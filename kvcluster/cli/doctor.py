@@ -16,9 +16,9 @@ from kvcluster.deploy.on_nodes import live_nodes, start_on
 from kvcluster.errors import DeploymentError, KVClusterError
 from kvcluster.index.directory import Directory
 from kvcluster.index.opening import open_index
-from kvcluster.index.records import ShardRecord
+from kvcluster.memory.gpus import visible_gpus
+from kvcluster.protocol.records import ShardRecord
 from kvcluster.shard.placement import number_nodes, select_nodes
-from kvcluster.transfer.gpus import visible_gpus
 
 _HERE = "this machine"
 _MOSTLY_TCP_BYTES = 1 << 30  # TCP serves the first pulls, while NCCL joins

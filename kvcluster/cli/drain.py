@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import asdict
 
+from kvcluster.client.adapters import ClusterControls
 from kvcluster.client.cluster import Cluster
 from kvcluster.config.schema import REDIS_URL_VARIABLE
 from kvcluster.config.sizes import format_size
@@ -45,7 +46,7 @@ def run(
 
 
 def _this_node(cluster: Cluster) -> int:
-    sockets, shards = nearby_shards(), cluster._directory.refresh().shards.values()
+    sockets, shards = nearby_shards(), ClusterControls(cluster).live_shards()
     nodes = sorted({each.placement.node for each in shards if each.socket in sockets})
     if not nodes:
         raise DeploymentError(f"{cluster.name!r} has no live shard on this machine")

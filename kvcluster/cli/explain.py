@@ -4,7 +4,8 @@ import json
 from dataclasses import asdict
 
 from kvcluster.cli.keys import parse_request, read_lines
-from kvcluster.client.explaining import Explainer, Explanation
+from kvcluster.client.adapters import ClusterControls
+from kvcluster.client.explaining import Explanation
 from kvcluster.deploy.entry import connect
 from kvcluster.errors import RequestHashError, one_line
 
@@ -22,9 +23,7 @@ def run(
             except RequestHashError as error:
                 answer, text = {"error": one_line(error)}, one_line(error)
             else:
-                members = cluster._directory.refresh()
-                explainer = Explainer(cluster._index.index, cluster._orders, members)
-                found = explainer.explain(request, worker)
+                found = ClusterControls(cluster).explainer().explain(request, worker)
                 answer, text = asdict(found), _as_text(found)
             as_text = f"Line {number}: {text}"
             print(json.dumps({"line": number} | answer) if as_json else as_text, flush=True)

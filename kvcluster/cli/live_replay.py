@@ -9,12 +9,13 @@ from typing import Annotated
 import typer
 
 from kvcluster.cli.replay import progress, require_choice
+from kvcluster.client.adapters import ClusterControls
 from kvcluster.config.schema import DEFAULT_NAME, Config
 from kvcluster.deploy import on_ray
 from kvcluster.deploy.entry import connect
 from kvcluster.errors import ConfigError
-from kvcluster.index.records import ShardRecord
 from kvcluster.pool.geometry import PoolGeometry
+from kvcluster.protocol.records import ShardRecord
 from kvcluster.replay.baselines import ceiling
 from kvcluster.replay.live import Pace, play
 from kvcluster.replay.setup import ROUTINGS, Setup
@@ -55,7 +56,7 @@ def replay(
     )
     with on_ray.joined_ray(), connect(name) as cluster, progress(len(trace.arrivals)) as advance:
         config = on_ray.deployed_config(name)
-        shards = list(cluster._directory.refresh().shards.values())
+        shards = ClusterControls(cluster).live_shards()
         played = play(cluster, shards, trace, routing, pace, advance)
     outcome, setup = played.outcome, _setup_like(config, shards[0], trace, pace)
     setup = setup and replace(setup, workers=len(shards), routing=routing)

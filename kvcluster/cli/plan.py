@@ -13,7 +13,7 @@ from kvcluster.errors import ConfigError
 from kvcluster.model.groups import LayerGroup
 from kvcluster.model.spec import ModelSpec
 from kvcluster.pool.parts import window_blocks
-from kvcluster.transfer.nccl_fabric import LINK_BYTES
+from kvcluster.transport.nccl.cupy_fabric import LINK_BYTES
 
 CONTEXT_BYTES = 768 << 20
 """An allowance for one process's CUDA context, which varies with the GPU and the driver."""

@@ -25,7 +25,7 @@ from kvcluster.replay.setup import DEFAULT_BYTES_PER_TOKEN, ROUTINGS, Setup
 from kvcluster.replay.simulation import simulate
 from kvcluster.replay.trace import Trace, read_trace
 from kvcluster.routing.speeds import Speeds, should_pull
-from kvcluster.store.eviction import POLICIES
+from kvcluster.store.eviction.policy import POLICIES
 
 _CURVE = (0.25, 0.5, 1, 2, 4)
 _LOG_EVERY_S = 10.0

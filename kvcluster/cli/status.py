@@ -57,7 +57,7 @@ def _draw(state: dict[str, Any], ascii_only: bool) -> RenderableType:
         return Text(f"{state['name']}: {state['error']}")
     model = state["model"] or "any model, until an engine attaches"
     shards = Table("Shard", "Used", "Pool", "Pages", "Leases", "Host tier", "Workers", box=None)
-    bands = Table("Shard", "Tier", "Band", "Share of the tier", "Stored", box=None)
+    bands = Table("Shard", "TierKind", "Band", "Share of the tier", "Stored", box=None)
     for shard in state["shards"]:
         workers = [each["name"] for each in state["workers"] if shard["name"] in each["shards"]]
         host = shard["host"]

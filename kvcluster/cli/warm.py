@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from kvcluster.cli.keys import read_lines
+from kvcluster.client.adapters import ClusterControls
 from kvcluster.config.schema import Config
 from kvcluster.deploy.entry import connect
 from kvcluster.errors import ConfigError, DeploymentError, ModelError, UnavailableError, one_line
-from kvcluster.index.records import Placement
+from kvcluster.protocol.records import Placement
 
 _PROMPT_S = 600.0
 
@@ -104,7 +105,7 @@ def _on_a_node(config: Config, prompts: list[Prompt]) -> Counter[str]:
     from kvcluster.deploy import on_nodes, on_ray
 
     with connect(config.name, redis_url=config.redis_url) as cluster:
-        shards = [s for s in cluster._directory.refresh().shards.values() if not s.draining]
+        shards = [s for s in ClusterControls(cluster).live_shards() if not s.draining]
     if not shards:
         raise DeploymentError(f"every shard of {config.name!r} is draining")
     # One with no engine has its GPU free for the model.
@@ -120,7 +121,7 @@ def _generate(config: Config, place: Placement, prompts: list[Prompt]) -> Counte
     from transformers import AutoModelForCausalLM
 
     from kvcluster.engines.transformers import attach
-    from kvcluster.transfer.gpus import visible_gpus
+    from kvcluster.memory.gpus import visible_gpus
 
     token_ids = _tokenize(config, prompts)
     device = f"cuda:{visible_gpus().index(place.gpu)}" if place.gpu else "cpu"

@@ -4,11 +4,11 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+from kvcluster.copy.engine_copy import current_gpu
 from kvcluster.errors import DeploymentError
 from kvcluster.index.directory import Directory
-from kvcluster.index.records import ShardRecord
+from kvcluster.protocol.records import ShardRecord
 from kvcluster.rpc.sockets import connect_local, take_turn
-from kvcluster.transfer.engine_copy import current_gpu
 
 
 @contextlib.contextmanager

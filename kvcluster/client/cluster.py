@@ -9,10 +9,10 @@ from itertools import chain
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
+from kvcluster.client.commands import Commander, Drained
 from kvcluster.client.confirming import Confirmer
 from kvcluster.client.identity import Identity
 from kvcluster.client.lookup import Lookup, look_up_all
-from kvcluster.client.ordering import Drained, Orders
 from kvcluster.client.routing import Route, Routing
 from kvcluster.client.status import describe
 from kvcluster.errors import ConfigError, KVClusterError, RequestHashError
@@ -23,7 +23,7 @@ from kvcluster.keys.parallel import Rank
 from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
 from kvcluster.model.spec import ModelSpec
-from kvcluster.shard.api import ControlApi
+from kvcluster.protocol.engine import ControlApi
 from kvcluster.store.invalidation import Selector, name_digest
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Cluster:
         self._confirmer = Confirmer(self._directory)
         self._counters = Counters()
         self._mail = open_mail(redis_url, name, index_timeout_s)
-        self._orders = Orders(self._directory, self._mail.mail)
+        self._commander = Commander(self._directory, self._mail.mail)
         self._routing = Routing(self._directory, self._counters)
         self._workers: set[Worker] = set()
 
@@ -187,7 +187,7 @@ class Cluster:
         if not isinstance(worker, str):
             raise ConfigError("worker must be a worker's name")
         try:
-            self._orders.prefetch(request, worker)
+            self._commander.prefetch(request, worker)
         except KVClusterError as error:
             self._count_failure("failed_prefetches", error)
             return False
@@ -201,7 +201,7 @@ class Cluster:
         if not _is_seconds(ttl_s):
             raise ConfigError(f"ttl_s must be a number of seconds from 0 up, not {ttl_s!r}")
         try:
-            return self._orders.pin(request, float(ttl_s))
+            return self._commander.pin(request, float(ttl_s))
         except KVClusterError as error:
             self._count_failure("failed_pins", error)
             return 0
@@ -216,12 +216,12 @@ class Cluster:
         _require_one(shard, node)
         if not (_is_seconds(timeout_s) and timeout_s):
             raise ConfigError(f"timeout_s must be a positive number, not {timeout_s!r}")
-        return self._orders.drain(shard, node, timeout_s)
+        return self._commander.drain(shard, node, timeout_s)
 
     def undrain(self, shard: str | None = None, *, node: int | None = None) -> None:
         """Puts drained shards back to work."""
         _require_one(shard, node)
-        self._orders.undrain(shard, node)
+        self._commander.undrain(shard, node)
 
     def invalidate(
         self, *, weights: str | None = None, lora: str | None = None, salt: str | None = None
@@ -261,9 +261,6 @@ class Cluster:
         if isinstance(error, RequestHashError):
             name = f"uncacheable.{error.reason}"
         self._counters.add(name)
-
-    def _confirm(self, request: Request, worker: str, weights: str, max_tokens: int) -> int:
-        return self._confirmer.confirm(request, worker, weights, max_tokens)
 
     def __enter__(self) -> Self:
         return self

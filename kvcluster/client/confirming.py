@@ -6,11 +6,11 @@ from kvcluster.client.lookup import look_up
 from kvcluster.client.search import hasher_for
 from kvcluster.errors import UnavailableError
 from kvcluster.index.directory import Directory, Members
-from kvcluster.index.records import RankRecord, ShardRecord
 from kvcluster.keys.request import Request
+from kvcluster.protocol.engine import EngineApi
+from kvcluster.protocol.records import RankRecord, ShardRecord
 from kvcluster.rpc.calls import Channel
 from kvcluster.rpc.sockets import connect_local
-from kvcluster.shard.api import EngineApi
 
 
 class Confirmer:

@@ -3,15 +3,15 @@
 from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 
+from kvcluster.client.commands import Commander
 from kvcluster.client.lookup import profiles_of
-from kvcluster.client.ordering import Orders
 from kvcluster.client.search import hasher_for
 from kvcluster.errors import DeploymentError, RequestHashError
 from kvcluster.index.directory import Members
 from kvcluster.index.interface import Entry, Index
-from kvcluster.index.records import Profile
 from kvcluster.keys.hasher import BlockHashes
 from kvcluster.keys.request import Request
+from kvcluster.protocol.records import Profile
 from kvcluster.store.hits import longest_hit, shared_prefix
 
 _Why = tuple[str, str]
@@ -30,9 +30,9 @@ class Explanation:
 class Explainer:
     """Asks the index about every block, where a lookup samples."""
 
-    def __init__(self, index: Index, orders: Orders, members: Members) -> None:
+    def __init__(self, index: Index, orders: Commander, members: Members) -> None:
         self._index = index
-        self._orders = orders
+        self._commander = orders
         self._members = members
 
     def explain(self, request: Request, worker: str | None) -> Explanation:
@@ -95,7 +95,7 @@ class Explainer:
         return {each.slice_tag for each in entries if each.incarnation in self._members.shards}
 
     def _departed(self, keys: list[bytes]) -> _Why | None:
-        if not (departures := self._orders.recall(keys)):
+        if not (departures := self._commander.recall(keys)):
             return None
         age_s, cause, shard = min(departures)
         return cause, f"{shard} {cause} it {age_s:,.0f} s ago"

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from kvcluster.client.layer_load import LayerLoad
 from kvcluster.client.pages import Copy, Port
 from kvcluster.client.session import Session
+from kvcluster.copy.paged import Blocks, EngineKV, Layers, PagedKV, empty_layers
 from kvcluster.errors import KVClusterError, MismatchError, UnavailableError
 from kvcluster.pool.parts import Part
-from kvcluster.shard.api import Held
+from kvcluster.protocol.engine import Held
 from kvcluster.store.hits import needed
-from kvcluster.transfer.paged import Blocks, EngineKV, Layers, PagedKV, empty_layers
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from kvcluster.index.records import Geometry, Profile, RankRecord
 from kvcluster.keys.namespace import Namespace
 from kvcluster.keys.parallel import Rank
 from kvcluster.model.spec import ModelSpec
 from kvcluster.pool.layout import PageLayout
 from kvcluster.pool.parts import RankLayout, tail_blocks
-from kvcluster.shard.api import Attachment
+from kvcluster.protocol.engine import Attachment
+from kvcluster.protocol.records import Geometry, Profile, RankRecord
 
 
 @dataclass(frozen=True, kw_only=True)

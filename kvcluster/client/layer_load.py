@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from kvcluster.copy.engine_copy import side_stream
 from kvcluster.errors import MismatchError
-from kvcluster.transfer.engine_copy import side_stream
 
 
 class LayerLoad:

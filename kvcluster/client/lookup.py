@@ -8,9 +8,9 @@ from itertools import pairwise
 from kvcluster.client.search import Findings, Found, search
 from kvcluster.errors import RequestHashError
 from kvcluster.index.directory import Directory, Members
-from kvcluster.index.interface import Entry, Tier
-from kvcluster.index.records import Profile
+from kvcluster.index.interface import Entry, TierKind
 from kvcluster.keys.request import Request
+from kvcluster.protocol.records import Profile
 from kvcluster.store.hits import needed
 
 
@@ -99,10 +99,10 @@ def _describe(members: Members, profile: Profile, found: Found) -> Lookup:
 
 def _places(entries: Collection[Entry]) -> list[tuple[bytes, str]]:
     """For each shard with some of a block, the slowest tier that a load of it would read."""
-    fastest: dict[tuple[bytes, bytes], Tier] = {}
+    fastest: dict[tuple[bytes, bytes], TierKind] = {}
     for incarnation, tag, tier in entries:
         fastest[incarnation, tag] = min(tier, fastest.get((incarnation, tag), tier))
-    slowest: dict[bytes, Tier] = {}
+    slowest: dict[bytes, TierKind] = {}
     for (incarnation, _), tier in fastest.items():
         slowest[incarnation] = max(tier, slowest.get(incarnation, tier))
     return [(incarnation, tier.label) for incarnation, tier in slowest.items()]

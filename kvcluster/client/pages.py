@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from kvcluster.copy import engine_copy
 from kvcluster.errors import KVClusterError, MismatchError, one_line
+from kvcluster.memory.extents import PageShape
 from kvcluster.metrics.counters import Counters
 from kvcluster.pool.parts import Part, RankLayout
-from kvcluster.transfer import engine_copy
-from kvcluster.transfer.extents import PageShape
 
 logger = logging.getLogger(__name__)
 

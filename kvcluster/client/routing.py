@@ -11,16 +11,16 @@ from statistics import geometric_mean
 from kvcluster.client.search import Findings, Found, search
 from kvcluster.errors import ConfigError, KVClusterError, RequestHashError
 from kvcluster.index.directory import Directory, Members, WorkerRecord
-from kvcluster.index.interface import Tier
-from kvcluster.index.records import Profile
+from kvcluster.index.interface import TierKind
 from kvcluster.keys.ranks import group_of
 from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
+from kvcluster.protocol.records import Profile
 from kvcluster.routing.cost import Candidate, Prefix
 from kvcluster.routing.recent import sample_blocks
 from kvcluster.routing.router import Router
 from kvcluster.routing.speeds import Speeds, levelled
-from kvcluster.shard.gauges import MIN_TIMED_BYTES, pull_seconds
+from kvcluster.shard.link_speeds import MIN_TIMED_BYTES, pull_seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +144,7 @@ def _with_holdings(
     size, layout = worker.profile.namespace.block_size, home.geometry.layout
     page_bytes = [layout.page_bytes(group) for group in range(len(layout.groups))]
     local = found.hit(lambda entry: entry.incarnation in own)
-    in_pool = found.hit(lambda entry: entry.incarnation in own and entry.tier != Tier.BELOW)
+    in_pool = found.hit(lambda entry: entry.incarnation in own and entry.tier != TierKind.HOST)
     if home.pull == "never":
         hit = local
     # Ranks pull side by side, so the slowest sets the time.

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
+from kvcluster.copy.paged import Blocks
 from kvcluster.pool.parts import Part
 from kvcluster.store.hits import longest_hit, needed
-from kvcluster.transfer.paged import Blocks
 
 
 class SavePlan:

@@ -9,10 +9,10 @@ from kvcluster.client.hit import Lease
 from kvcluster.client.pages import Copy, Port
 from kvcluster.client.save_plan import SavePlan
 from kvcluster.client.session import SessionKeeper
+from kvcluster.copy.paged import Blocks, EngineKV, PagedKV
 from kvcluster.errors import KVClusterError
 from kvcluster.pool.parts import Part
-from kvcluster.shard.api import Chain, Reserved
-from kvcluster.transfer.paged import Blocks, EngineKV, PagedKV
+from kvcluster.protocol.engine import Chain, Reserved
 
 
 class Saving:

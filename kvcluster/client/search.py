@@ -9,9 +9,9 @@ from typing import NamedTuple
 from kvcluster.errors import RequestHashError
 from kvcluster.index.directory import Directory, Members
 from kvcluster.index.interface import Entry
-from kvcluster.index.records import Profile
 from kvcluster.keys.hasher import BlockHasher, BlockHashes
 from kvcluster.keys.request import Request
+from kvcluster.protocol.records import Profile
 from kvcluster.store.hits import longest_hit, needed
 
 _COARSE_PROBES = 32
@@ -20,7 +20,7 @@ hasher_for = lru_cache(maxsize=64)(BlockHasher)
 Tails = Mapping[bytes, int | None]
 
 
-class Run(NamedTuple):
+class HolderRun(NamedTuple):
     """Neighbouring blocks with the same holders."""
 
     blocks: range
@@ -33,7 +33,7 @@ class Found:
 
     hashes: BlockHashes
     tails: Tails
-    runs: list[Run]
+    runs: list[HolderRun]
     """From block 0, without gaps."""
 
     def hit(
@@ -131,11 +131,11 @@ def _find(hashes: BlockHashes, tails: Tails, limit: int) -> _Search:
             fine += range(start + 1, end)
     if fine:
         answers.update(zip(fine, _of_slices((yield hashes.at(fine)), tails), strict=True))
-    runs: list[Run] = []
+    runs: list[HolderRun] = []
     for entries, blocks in groupby(sorted(answers), answers.__getitem__):
         if not goes_on(entries):
             break
-        runs.append(Run(range(runs[-1].blocks.stop if runs else 0, max(blocks) + 1), entries))
+        runs.append(HolderRun(range(runs[-1].blocks.stop if runs else 0, max(blocks) + 1), entries))
     return Found(hashes, tails, runs)
 
 

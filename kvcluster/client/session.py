@@ -9,12 +9,13 @@ from dataclasses import replace
 
 from msgspec import msgpack
 
+from kvcluster.background import Loop
 from kvcluster.errors import ConfigError, KVClusterError, UnavailableError
-from kvcluster.index.records import ShardRecord
+from kvcluster.memory.mapping import MappedPool
+from kvcluster.memory.relay import Relay
+from kvcluster.protocol.engine import Attachment, EngineApi
+from kvcluster.protocol.records import ShardRecord
 from kvcluster.rpc.calls import Channel
-from kvcluster.shard.api import Attachment, EngineApi
-from kvcluster.transfer.mapping import MappedPool
-from kvcluster.transfer.relay import Relay
 
 logger = logging.getLogger(__name__)
 
@@ -102,13 +103,12 @@ class SessionKeeper:
         self._shard = shard
         self._attachment = attachment
         self._session: Session | None = Session(shard, attachment)
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="kvcluster-beat", daemon=True)
-        self._thread.start()
+        self._loop = Loop("beat", self._tend, shard.read_timeouts().heartbeat_s, self._note_failure)
+        self._loop.start()
 
     @property
     def is_closed(self) -> bool:
-        return self._closed.is_set()
+        return self._loop.is_closed
 
     def current(self) -> Session:
         """Raises `UnavailableError` at once while the shard is dead or not answering."""
@@ -124,16 +124,11 @@ class SessionKeeper:
             self._attachment = replace(self._attachment, rank=rank)
 
     def close(self) -> None:
-        self._closed.set()
-        self._thread.join()
+        self._loop.close()
         self._drop()
 
-    def _run(self) -> None:
-        while not self._closed.wait(self._shard.read_timeouts().heartbeat_s):
-            try:
-                self._tend()
-            except Exception as error:  # this thread must outlive any one failure
-                logger.debug("cannot attach to %s yet: %s", self._shard.name, str(error))
+    def _note_failure(self, error: Exception) -> None:
+        logger.debug("cannot attach to %s yet: %s", self._shard.name, str(error))
 
     def _tend(self) -> None:
         if self._session and not self._session.pool.is_alive():

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from kvcluster.index.directory import Members
-from kvcluster.index.records import ShardRecord
+from kvcluster.protocol.records import ShardRecord
 
 
 def describe(name: str, index_kind: str, members: Members) -> dict[str, Any]:

@@ -2,29 +2,29 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Self
 
 from kvcluster.client.hit import Hit, Lease
 from kvcluster.client.identity import Identity
 from kvcluster.client.pages import Port
-from kvcluster.client.prefill_timer import PrefillTimer
+from kvcluster.client.prefill_reporter import PrefillReporter
+from kvcluster.client.reporter import MetricsReporter
 from kvcluster.client.save_plan import SavePlan
 from kvcluster.client.saving import Saving
 from kvcluster.client.session import SessionKeeper
-from kvcluster.client.tally import Tally
+from kvcluster.copy.paged import EngineKV, Layers, PagedKV, empty_layers
 from kvcluster.errors import KVClusterError, MismatchError, RequestHashError
-from kvcluster.index.records import ShardRecord
 from kvcluster.keys.hasher import BlockHasher, BlockHashes
 from kvcluster.keys.request import Request
+from kvcluster.memory.gpus import visible_gpus
 from kvcluster.metrics.counters import Counters
 from kvcluster.pool.parts import RankLayout
-from kvcluster.shard.api import Chain, Held
+from kvcluster.protocol.engine import Chain, Held
+from kvcluster.protocol.records import ShardRecord
 from kvcluster.store.invalidation import name_digest
 from kvcluster.store.records import Origin
-from kvcluster.transfer.gpus import visible_gpus
-from kvcluster.transfer.paged import EngineKV, Layers, PagedKV, empty_layers
 
 
 class Worker:
@@ -56,9 +56,9 @@ class Worker:
         self._port = Port(layout=self._layout, span=self._span, gpu=gpu, counters=self._counters)
         self._hasher = BlockHasher(self._namespace)
         self._sessions = SessionKeeper(shard, attachment)
-        self._prefill = PrefillTimer(self._sessions)
+        self._prefill = PrefillReporter(self._sessions)
         period_s = shard.read_timeouts().heartbeat_s
-        self._tally = Tally(
+        self._reporter = MetricsReporter(
             self._sessions, self._counters, self._layout, attachment.rank.rank, period_s
         )
 
@@ -159,7 +159,7 @@ class Worker:
     def close(self) -> None:
         """Leaves the registry and unmaps the pool. What it saved stays."""
         self._prefill.close()
-        self._tally.close()
+        self._reporter.close()
         self._sessions.close()
 
     def __enter__(self) -> Self:
@@ -167,17 +167,6 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _add_counts(self, counts: Mapping[str, int]) -> None:
-        """An adapter's own counts since its last call, for the metrics. Only rank 0's count."""
-        self._tally.add(counts)
-
-    def _is_serving(self) -> bool:
-        try:
-            self._sessions.current()
-        except KVClusterError:
-            return False
-        return True
 
     @contextlib.contextmanager
     def _hold(
@@ -212,7 +201,7 @@ class Worker:
             boundaries = self._boundaries(hashes, held.shared_blocks) if hashes else []
             hit = Hit(self._port, held, lease, boundaries)
             if hashes:
-                stack.callback(self._tally.note_load, hashes, held, hit, failure)
+                stack.callback(self._reporter.note_load, hashes, held, hit, failure)
             stack.callback(hit._close)
             yield hit
 
@@ -260,7 +249,7 @@ class Worker:
         except RequestHashError as error:
             self._counters.add(f"uncacheable.{error.reason}")
             if is_load:
-                self._tally.note_uncacheable(error.reason)
+                self._reporter.note_uncacheable(error.reason)
             return None
 
     def _chain(

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvcluster.config.schema import Config
 from kvcluster.errors import DeploymentError
-from kvcluster.index.records import Geometry
+from kvcluster.protocol.records import Geometry
 from kvcluster_actors.release import Release, installed_version
 
 # Old and new shards would not find each other, or attached engines could not attach again.

@@ -12,16 +12,16 @@ from typing import Any, Literal
 from kvcluster.config.schema import REDIS_URL_VARIABLE, Config
 from kvcluster.config.sizes import format_size
 from kvcluster.config.urls import redact
+from kvcluster.copy import host_copy
 from kvcluster.errors import ConfigError, KVClusterError, one_line
 from kvcluster.index.opening import MEMORY_SCHEME
-from kvcluster.index.records import ShardRecord
 from kvcluster.index.redis_server import RedisServer
+from kvcluster.memory.device import import_cupy, require_fit
+from kvcluster.memory.gpus import visible_gpus
+from kvcluster.memory.host import SHARED_MEMORY_FOLDER, available_bytes
+from kvcluster.protocol.records import ShardRecord
 from kvcluster.rpc.sockets import connect_local
-from kvcluster.transfer import host_copy
-from kvcluster.transfer.device_memory import import_cupy, require_fit
-from kvcluster.transfer.gpus import visible_gpus
-from kvcluster.transfer.host_memory import SHARED_MEMORY_FOLDER, available_bytes
-from kvcluster.transfer.nccl_fabric import LINK_BYTES
+from kvcluster.transport.nccl.cupy_fabric import LINK_BYTES
 
 Status = Literal["ok", "warn", "fail", "skip"]
 _Verdict = tuple[Status, str] | tuple[Status, str, str]

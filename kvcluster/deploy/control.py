@@ -3,9 +3,9 @@
 from contextlib import closing
 
 from kvcluster.config.schema import Timeouts
+from kvcluster.protocol.engine import ControlApi
 from kvcluster.rpc.calls import Channel
 from kvcluster.rpc.sockets import connect_local
-from kvcluster.shard.api import ControlApi
 from kvcluster.store.invalidation import Selector
 
 

@@ -20,8 +20,8 @@ import msgspec
 from kvcluster import errors
 from kvcluster.config.schema import Config, Timeouts
 from kvcluster.deploy.local_networks import Network
-from kvcluster.deploy.local_plan import Outcome, Plan, Started
-from kvcluster.index.records import Geometry
+from kvcluster.deploy.local_plan import Plan, Started, StartResult
+from kvcluster.protocol.records import Geometry
 
 _MAX_TEMP_PATH = 12  # Ray's socket paths, which start with it, must fit in 107 bytes
 
@@ -159,7 +159,7 @@ def _await_start(replies: int, start_s: float) -> Started:
         raise errors.DeploymentError(
             "the local cluster's starter process ended before it was ready"
         )
-    outcome = msgspec.json.decode(line, type=Outcome)
+    outcome = msgspec.json.decode(line, type=StartResult)
     if outcome.started is None:
         raise getattr(errors, outcome.error_class)(outcome.error)
     return outcome.started

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvcluster.deploy.local_networks import Network
-from kvcluster.index.records import Geometry
+from kvcluster.protocol.records import Geometry
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class Started:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class StartResult:
     started: Started | None = None
     error_class: str = "DeploymentError"
     error: str = ""

@@ -22,12 +22,12 @@ from kvcluster.config.files import load_config
 from kvcluster.config.schema import Config
 from kvcluster.deploy import on_ray
 from kvcluster.deploy.local_networks import inside
-from kvcluster.deploy.local_plan import Outcome, Plan, Started
+from kvcluster.deploy.local_plan import Plan, Started, StartResult
 from kvcluster.errors import DeploymentError, KVClusterError, UnavailableError, one_line
 from kvcluster.index.opening import MEMORY_SCHEME
 from kvcluster.index.redis_server import RedisServer
+from kvcluster.memory.gpus import visible_gpus
 from kvcluster.shard.placement import LOCAL_GPUS_LABEL, LOCAL_NODE_LABEL
-from kvcluster.transfer.gpus import visible_gpus
 
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum: no KV goes there
 _RESTART_S = 1.0
@@ -38,11 +38,11 @@ def main() -> None:
     alive: list[object] = []
     with open(int(sys.argv[2]), "wb") as replies:
         try:
-            outcome = Outcome(started=_start(plan, alive))
+            outcome = StartResult(started=_start(plan, alive))
         except KVClusterError as error:
-            outcome = Outcome(error_class=type(error).__name__, error=str(error))
+            outcome = StartResult(error_class=type(error).__name__, error=str(error))
         except Exception as error:
-            outcome = Outcome(error=f"the local cluster did not start: {one_line(error)[:500]}")
+            outcome = StartResult(error=f"the local cluster did not start: {one_line(error)[:500]}")
         replies.write(msgspec.json.encode(outcome) + b"\n")
     while True:
         signal.pause()

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from kvcluster.config.schema import DEFAULT_NAME, REDIS_URL_VARIABLE, Timeouts
 from kvcluster.errors import DeploymentError, KVClusterError
+from kvcluster.protocol.engine import EngineApi
 from kvcluster.rpc.calls import Channel
-from kvcluster.shard.api import EngineApi
 
 _SHARD_SOCKET = re.compile(r"@(kvcluster/([^/\s]+)/node[^/\s]+)$", re.MULTILINE)
 

@@ -16,9 +16,9 @@ from kvcluster.config.schema import DEFAULT_NAME, Config
 from kvcluster.deploy.changes import changes, model_changes, require_rollable
 from kvcluster.errors import DeploymentError, KVClusterError, MismatchError, one_line
 from kvcluster.index.opening import MEMORY_SCHEME
-from kvcluster.index.records import Geometry, require_protocol
 from kvcluster.index.redis_index import RedisIndex
 from kvcluster.index.redis_server import RedisServer
+from kvcluster.protocol.records import Geometry, require_protocol
 from kvcluster.shard.placement import select_nodes
 from kvcluster.store.invalidation import Selector
 from kvcluster_actors.calls import NoSuchActorError, call, find_actor, result

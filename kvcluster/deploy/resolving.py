@@ -1,11 +1,11 @@
 """Everything about a config that can be checked without a cluster."""
 
 from kvcluster.config.schema import Config
-from kvcluster.index.records import Geometry
 from kvcluster.keys.parallel import Rank
 from kvcluster.model.spec import ModelSpec
 from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.layout import PageLayout
+from kvcluster.protocol.records import Geometry
 from kvcluster.shard.contents import host_geometry
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from kvcluster.client.ordering import Drained, Orders
+from kvcluster.client.commands import Drained, Commander
 from kvcluster.config.schema import Config
 from kvcluster.config.sizes import format_size
 from kvcluster.deploy import on_ray
@@ -24,7 +24,7 @@ from kvcluster.errors import DeploymentError, KVClusterError, UnavailableError
 from kvcluster.index.directory import Directory
 from kvcluster.index.mail import open_mail
 from kvcluster.index.opening import open_index
-from kvcluster.index.records import Geometry, Placement, ShardRecord
+from kvcluster.protocol.records import Geometry, Placement, ShardRecord
 from kvcluster.shard.placement import Node, select_nodes
 from kvcluster_actors.calls import NoSuchActorError, call, find_actor
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
@@ -95,7 +95,7 @@ class _Rollout:
         self._index = open_index(config.redis_url, config.name, config.timeouts.call_s)
         self._mail = open_mail(config.redis_url, config.name, config.timeouts.call_s)
         self._directory = Directory(self._index.index, time.monotonic)
-        self._orders = Orders(self._directory, self._mail.mail)
+        self._orders = Commander(self._directory, self._mail.mail)
 
     def run(self, supervisor: Any, control: str, stale: list[Placement]) -> None:
         start_s = self._config.timeouts.start_s

@@ -10,6 +10,7 @@ from typing import Any
 from ray import serve
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
+from kvcluster.client.adapters import ClusterControls
 from kvcluster.client.cluster import Cluster
 from kvcluster.client.routing import Route
 from kvcluster.deploy.entry import connect
@@ -77,7 +78,7 @@ class KVClusterRouter(RequestRouter):  # type: ignore[misc]
             return
         if result is not None:  # otherwise the caller sends it, and we would not hear of its end
             self._running[key] = name, route.prefill_tokens
-            self._cluster._routing.note_load(name, self._sent()[name])
+            ClusterControls(self._cluster).note_load(name, self._sent()[name])
             result.add_done_callback(lambda _: self._running.pop(key, None))
         if route.pulled_tokens:
             asyncio.get_running_loop().run_in_executor(None, self._cluster.prefetch, request, name)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from kvcluster.client.worker import Worker
+from kvcluster.copy.paged import Layers
 from kvcluster.keys.request import Request
-from kvcluster.transfer.paged import Layers
 
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 

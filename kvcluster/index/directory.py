@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvcluster.index.interface import Entry, Index, Registry
-from kvcluster.index.records import Profile, RankRecord, ShardRecord
+from kvcluster.protocol.records import Profile, RankRecord, ShardRecord
 
 
 @dataclass(frozen=True)

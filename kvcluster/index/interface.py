@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from kvcluster.errors import UnavailableError
-from kvcluster.index.records import ShardRecord
+from kvcluster.protocol.records import ShardRecord
 
 INCARNATION_BYTES = 8
 
@@ -18,16 +18,17 @@ class IndexFullError(UnavailableError):
     """The index refused to add anything. It still takes a batch that only removes."""
 
 
-class Tier(IntEnum):
-    GPU = 0
-    HOST = 1
-    """The pool of a shard without a GPU."""
-    BELOW = 2
+class TierKind(IntEnum):
+    """Where an index entry says that a page is."""
+
+    GPU_POOL = 0
+    CPU_POOL = 1
+    HOST = 2
     """The host tier under a pool of either kind."""
 
     @property
     def label(self) -> str:
-        return "gpu" if self is Tier.GPU else "host"
+        return "gpu" if self is TierKind.GPU_POOL else "host"
 
 
 class Entry(NamedTuple):
@@ -36,14 +37,14 @@ class Entry(NamedTuple):
     incarnation: bytes
     slice_tag: bytes
     """Names the layer group and the slice."""
-    tier: Tier
+    tier: TierKind
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     number: int
     """Counts from 1 in each term of an incarnation."""
-    tier: Tier
+    tier: TierKind
     added: list[bytes]
     """Storage keys, as is `removed`. No key is in both."""
     removed: list[bytes]

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvcluster.index.interface import Batch, Entry, Probe, Registry
-from kvcluster.index.records import ShardRecord
 from kvcluster.keys.ranks import split_key
+from kvcluster.protocol.records import ShardRecord
 
 _SWEEP_ENTRIES = 4096
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from kvcluster.index.interface import INCARNATION_BYTES, Batch, Entry, Probe, Registry, Tier
-from kvcluster.index.records import ShardRecord, decode_record
+from kvcluster.index.interface import INCARNATION_BYTES, Batch, Entry, Probe, Registry, TierKind
 from kvcluster.index.redis_server import RedisServer
 from kvcluster.keys.ranks import SLICE_TAG_BYTES
+from kvcluster.protocol.records import ShardRecord, decode_record
 
 INDEX_FORMAT_VERSION = 1
 _NAMES_KEY = f"kvcluster:{INDEX_FORMAT_VERSION}:deployments"
@@ -101,7 +101,7 @@ def live_deployments(server: RedisServer) -> list[str]:
     return [name for name in names if RedisIndex(server, name).registry().shards]
 
 
-def _changes(sign: bytes, keys: list[bytes], tier: Tier) -> Iterator[bytes]:
+def _changes(sign: bytes, keys: list[bytes], tier: TierKind) -> Iterator[bytes]:
     """As the script's `publish` takes them."""
     by_tag: defaultdict[bytes, list[bytes]] = defaultdict(list)
     end = SLICE_TAG_BYTES + _HASH_BYTES
@@ -115,6 +115,6 @@ def _changes(sign: bytes, keys: list[bytes], tier: Tier) -> Iterator[bytes]:
 def _entries(value: bytes) -> tuple[Entry, ...]:
     entries = (value[at : at + _ENTRY_BYTES] for at in range(0, len(value), _ENTRY_BYTES))
     return tuple(
-        Entry(each[:INCARNATION_BYTES], each[INCARNATION_BYTES:-1], Tier(each[-1]))
+        Entry(each[:INCARNATION_BYTES], each[INCARNATION_BYTES:-1], TierKind(each[-1]))
         for each in entries
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple, NewType, cast
 from kvcluster.errors import PoolError
 from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.occupancy import Grid
-from kvcluster.pool.placement import Placement, Relocation
+from kvcluster.pool.placement import Placer, Relocation
 
 Handle = NewType("Handle", int)
 """Names one allocation, wherever it moves. It is a generation and the page's first place, so none
@@ -21,7 +21,7 @@ class PageMove(NamedTuple):
     size: int
 
 
-Mover = Callable[[Sequence[PageMove]], None]
+MovePages = Callable[[Sequence[PageMove]], None]
 """Copies pages within the buffer, and returns when the device has finished.
 
 Within one call, no destination overlaps a source or another destination.
@@ -31,7 +31,7 @@ Within one call, no destination overlaps a source or another destination.
 class Allocator:
     """Bands are numbered as in `geometry.bands`. Only `allocate` moves pages."""
 
-    def __init__(self, geometry: PoolGeometry, move: Mover = lambda moves: None) -> None:
+    def __init__(self, geometry: PoolGeometry, move: MovePages = lambda moves: None) -> None:
         self.geometry = geometry
         self.used_bytes = 0
         self.moved_bytes = 0
@@ -40,7 +40,7 @@ class Allocator:
         for grid in self._grids:
             grid.others = [other for other in self._grids if other is not grid]
         self._chain = [self._grids[n] for n in geometry.chain]
-        self._placement = Placement(self._chain, geometry.floor_bytes, geometry.total_bytes)
+        self._placer = Placer(self._chain, geometry.floor_bytes, geometry.total_bytes)
         self._band_places = max(grid.stop for grid in self._grids)
         self._num_places = self._band_places * len(self._chain)
         self._handles = {grid: [_NONE] * grid.stop for grid in self._grids}  # by page
@@ -60,9 +60,9 @@ class Allocator:
         grid, free_bytes = self._grid(band), self.free_bytes
         if free_bytes < grid.page_bytes:
             return []
-        if pages := self._placement.holes(grid, count):
+        if pages := self._placer.holes(grid, count):
             page, count = pages.start, len(pages)
-        elif room := self._placement.make_room(grid, free_bytes):
+        elif room := self._placer.make_room(grid, free_bytes):
             (page, relocations), count = room, 1
             self._relocate(relocations, grid, page)
         else:
@@ -94,7 +94,7 @@ class Allocator:
     def unpin(self, handles: Collection[Handle]) -> None:
         for grid, page, count in self._runs(sorted(handles)):
             grid.pinned[page : page + count] = bytes(count)
-            self._placement.forget_failures()
+            self._placer.forget_failures()
 
     def could_make_room(self, band: int) -> bool:
         """Whether `allocate` would succeed once every unpinned page had been freed."""
@@ -126,7 +126,7 @@ class Allocator:
         pages = sorted((page * grid.page_bytes, grid.page_bytes) for grid, page in live.values())
         starts = [*(offset for offset, _ in pages), self.geometry.total_bytes]
         stops = [self.geometry.floor_bytes, *(offset + size for offset, size in pages)]
-        borders = self._placement.borders
+        borders = self._placer.borders
         rules = {
             "pages are disjoint and in bounds": all(map(int.__le__, stops, starts)),
             "used bytes are counted": self.used_bytes == sum(size for _, size in pages),

@@ -29,7 +29,7 @@ class Relocation(NamedTuple):
     """Deeper relocations clear the destinations of shallower ones, and so go first."""
 
 
-class Placement:
+class Placer:
     def __init__(self, chain: Sequence[Grid], floor_bytes: int, total_bytes: int) -> None:
         share = (total_bytes - floor_bytes) // len(chain)
         self.borders = [floor_bytes + n * share for n in range(len(chain))] + [total_bytes]

@@ -15,8 +15,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from kvcluster.client.cluster import Cluster
 from kvcluster.deploy.entry import connect
 from kvcluster.errors import ConfigError, KVClusterError, TransferError
-from kvcluster.index.records import ShardRecord
 from kvcluster.keys.request import Request
+from kvcluster.protocol.records import ShardRecord
 from kvcluster.replay.outcome import Outcome
 from kvcluster.replay.trace import Arrival, Trace
 

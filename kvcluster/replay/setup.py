@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvcluster.routing.speeds import Speeds
-from kvcluster.store.eviction import DEFAULT_POLICY
+from kvcluster.store.eviction.policy import DEFAULT_POLICY
 
 ROUTINGS = ("kvcluster", "round-robin")
 DEFAULT_BYTES_PER_TOKEN = 128 << 10  # Llama 3.1 8B

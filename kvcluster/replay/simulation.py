@@ -18,7 +18,7 @@ from kvcluster.routing.cost import Candidate
 from kvcluster.routing.recent import sample_blocks
 from kvcluster.routing.router import Router
 from kvcluster.routing.speeds import should_pull
-from kvcluster.store.eviction import make_policy
+from kvcluster.store.eviction.policy import make_policy
 from kvcluster.store.records import LeaseId, Origin
 from kvcluster.store.spilling import Report, Spills, news_span_s, whom_to_ask
 from kvcluster.store.store import Store

@@ -8,22 +8,22 @@ from itertools import takewhile
 from typing import Any, cast
 
 from kvcluster.errors import PoolError, UnavailableError
-from kvcluster.index.records import Geometry
 from kvcluster.keys.ranks import group_of, groups_of
+from kvcluster.memory.extents import Extent, extents_of
+from kvcluster.memory.host import HostBuffer
+from kvcluster.memory.mapping import PoolMemory
 from kvcluster.pool.allocator import Allocator, PageMove
 from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.layout import PageLayout
-from kvcluster.shard.api import Chain
+from kvcluster.protocol.engine import Chain
+from kvcluster.protocol.records import Geometry
 from kvcluster.shard.departures import Departures
 from kvcluster.store.demotion import Demotion, Demotions
-from kvcluster.store.eviction import make_policy
+from kvcluster.store.eviction.policy import make_policy
 from kvcluster.store.invalidation import Fences, Selector
 from kvcluster.store.records import LeaseId
 from kvcluster.store.spilling import Spill, Spills
 from kvcluster.store.store import EvictionRefusedError, Store
-from kvcluster.transfer.extents import Extent, extents_of
-from kvcluster.transfer.host_memory import HostBuffer
-from kvcluster.transfer.mapping import PoolMemory
 
 
 def host_geometry(layout: PageLayout, num_bytes: int) -> PoolGeometry:

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator, Mapping
 from kvcluster.errors import UnavailableError
 from kvcluster.index.directory import Directory
 from kvcluster.keys.ranks import split_key
+from kvcluster.protocol.commands import Pin
 from kvcluster.shard.contents import Contents
-from kvcluster.shard.orders import Pin
 from kvcluster.shard.pins import Pins
 from kvcluster.shard.sharing import Sharing
 from kvcluster.store.records import Page

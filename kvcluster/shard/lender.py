@@ -5,13 +5,13 @@ import time
 from dataclasses import dataclass
 
 from kvcluster.errors import DeviceStuckError, TransferError, UnavailableError
-from kvcluster.shard.api import Offer
+from kvcluster.memory.extents import Extent
+from kvcluster.protocol.engine import Offer
 from kvcluster.shard.contents import Contents
 from kvcluster.store.records import LeaseId
 from kvcluster.store.store import Store
-from kvcluster.transfer.extents import Extent
-from kvcluster.transfer.nccl_links import NcclLinks
-from kvcluster.transfer.tcp import TICKET_BYTES
+from kvcluster.transport.nccl.links import NcclLinks
+from kvcluster.transport.tcp.server import TICKET_BYTES
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ import numpy as np
 from kvcluster.config.schema import Timeouts
 from kvcluster.errors import KVClusterError
 from kvcluster.index.directory import Directory
-from kvcluster.shard.api import Chain, Held
+from kvcluster.protocol.engine import Chain, Held
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.promoter import Promoted, Promoter
+from kvcluster.shard.pull_policy import Weigher
 from kvcluster.shard.puller import Pull, Puller
 from kvcluster.shard.reader import Reader
 from kvcluster.shard.survey import Cells, Survey
-from kvcluster.shard.weighing import Weigher
 from kvcluster.store.records import LeaseId
 
 

@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass
 from itertools import accumulate
 
+from kvcluster.protocol.commands import Pin
 from kvcluster.shard.contents import Contents
-from kvcluster.shard.orders import Pin
 from kvcluster.store.records import LeaseId
 from kvcluster.store.store import Store
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from kvcluster.config.schema import PlacementConfig
-from kvcluster.index.records import Placement
+from kvcluster.protocol.records import Placement
 
 LOCAL_NODE_LABEL = "kvcluster/local-node"
 """Marks a node of local mode, and gives its number."""

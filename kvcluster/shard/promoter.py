@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from kvcluster.errors import one_line
 from kvcluster.metrics.counters import Counters
-from kvcluster.shard.api import Chain
+from kvcluster.protocol.engine import Chain
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.flights import Flights
 from kvcluster.shard.tiers import TierMemory

@@ -10,9 +10,9 @@ from itertools import islice
 
 from kvcluster.config.schema import Timeouts
 from kvcluster.errors import UnavailableError, one_line
-from kvcluster.index.interface import Batch, Index, IndexFullError, Tier
-from kvcluster.index.records import ShardRecord
+from kvcluster.index.interface import Batch, Index, IndexFullError, TierKind
 from kvcluster.metrics.counters import Counters
+from kvcluster.protocol.records import ShardRecord
 from kvcluster.shard.contents import Contents
 
 logger = logging.getLogger(__name__)
@@ -41,9 +41,9 @@ class Publisher:
         self._counters = counters
         record = describe()
         self._name, self._incarnation = record.name, record.incarnation
-        tiers = (Tier.GPU if record.placement.gpu else Tier.HOST, Tier.BELOW)
+        tiers = (TierKind.GPU_POOL if record.placement.gpu else TierKind.CPU_POOL, TierKind.HOST)
         self._applied = 0
-        self._unsent: dict[Tier, dict[bytes, bool]] = {tier: {} for tier in tiers}
+        self._unsent: dict[TierKind, dict[bytes, bool]] = {tier: {} for tier in tiers}
         self._batch: Batch | None = None  # sent again until the index has acknowledged it
         self._changed = threading.Condition()
         self._next_beat_at = 0.0

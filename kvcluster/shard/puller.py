@@ -21,13 +21,13 @@ from kvcluster.errors import (
     UnavailableError,
     one_line,
 )
-from kvcluster.index.records import ShardRecord
 from kvcluster.metrics.counters import Counters
+from kvcluster.protocol.engine import Chain, PeerApi
+from kvcluster.protocol.records import ShardRecord
 from kvcluster.rpc.breaker import Breaker
-from kvcluster.shard.api import Chain, PeerApi
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.flights import Flights
-from kvcluster.shard.gauges import Gauges
+from kvcluster.shard.link_speeds import Gauges
 from kvcluster.shard.transports import Move, Transports
 from kvcluster.store.records import LeaseId, Origin
 from kvcluster.store.spilling import Spill

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster.index.records import RankRecord
 from kvcluster.keys.ranks import RankHasher
+from kvcluster.protocol.records import RankRecord
 
 
 class Reader:

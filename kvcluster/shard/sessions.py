@@ -9,11 +9,11 @@ from functools import partial
 
 from kvcluster.config.urls import redact
 from kvcluster.errors import UnavailableError
-from kvcluster.index.records import Geometry, Profile, RankRecord
 from kvcluster.metrics.engine_counts import EngineCounts
-from kvcluster.shard.api import Attachment, Chain, Held, Reserved
+from kvcluster.protocol.engine import Attachment, Chain, Held, Reserved
+from kvcluster.protocol.records import Geometry, Profile, RankRecord
 from kvcluster.shard.contents import Contents
-from kvcluster.shard.gauges import Gauges
+from kvcluster.shard.link_speeds import Gauges
 from kvcluster.shard.loader import Loader
 from kvcluster.shard.publisher import Publisher
 from kvcluster.shard.reader import Reader

@@ -14,35 +14,35 @@ from kvcluster.index.directory import Directory
 from kvcluster.index.interface import INCARNATION_BYTES
 from kvcluster.index.mail import open_mail
 from kvcluster.index.opening import open_index
-from kvcluster.index.records import Geometry, HostTierStats, Placement, ShardRecord, ShardStats
+from kvcluster.memory.device import DeviceMemory
+from kvcluster.memory.host import HostMemory
+from kvcluster.memory.mapping import PoolMemory, export_pool
 from kvcluster.metrics.counters import Counters
+from kvcluster.protocol.engine import EngineApi, PeerApi
+from kvcluster.protocol.records import Geometry, HostTierStats, Placement, ShardRecord, ShardStats
 from kvcluster.rpc.calls import proxy, serve
-from kvcluster.shard.api import EngineApi, PeerApi
+from kvcluster.shard.commands import Steward
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.demoter import Demoter
 from kvcluster.shard.draining import Drainer
-from kvcluster.shard.gauges import Gauges
 from kvcluster.shard.inbox import Inbox
 from kvcluster.shard.lender import Lender
+from kvcluster.shard.link_speeds import Gauges
 from kvcluster.shard.loader import Loader
 from kvcluster.shard.pins import Pins
 from kvcluster.shard.promoter import Promoter
 from kvcluster.shard.publisher import Publisher
+from kvcluster.shard.pull_policy import Weigher
 from kvcluster.shard.puller import PeerFinder, Puller
 from kvcluster.shard.sessions import EngineService, Roster
 from kvcluster.shard.sharing import Sharing
-from kvcluster.shard.steward import Steward
 from kvcluster.shard.tiers import TierMemory
 from kvcluster.shard.transports import Transports
-from kvcluster.shard.weighing import Weigher
 from kvcluster.store.invalidation import Fences, Selector
 from kvcluster.store.store import Store
-from kvcluster.transfer.device_memory import DeviceMemory
-from kvcluster.transfer.host_memory import HostMemory
-from kvcluster.transfer.mapping import PoolMemory, export_pool
-from kvcluster.transfer.nccl_fabric import LINK_BYTES, CupyFabric
-from kvcluster.transfer.nccl_links import NcclLinks
-from kvcluster.transfer.tcp import TcpServer
+from kvcluster.transport.nccl.cupy_fabric import LINK_BYTES, CupyFabric
+from kvcluster.transport.nccl.links import NcclLinks
+from kvcluster.transport.tcp.server import TcpServer
 
 logger = logging.getLogger(__name__)
 

@@ -13,11 +13,11 @@ from msgspec import msgpack
 from kvcluster.config.schema import Config
 from kvcluster.errors import KVClusterError, UnavailableError, one_line
 from kvcluster.index.directory import Directory
-from kvcluster.index.records import ShardRecord
 from kvcluster.metrics.counters import Counters
-from kvcluster.shard.api import Taken
+from kvcluster.protocol.commands import Pin
+from kvcluster.protocol.engine import Taken
+from kvcluster.protocol.records import ShardRecord
 from kvcluster.shard.contents import Contents
-from kvcluster.shard.orders import Pin
 from kvcluster.shard.pins import Pins
 from kvcluster.shard.publisher import Publisher
 from kvcluster.shard.puller import PeerFinder, Puller

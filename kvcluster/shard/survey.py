@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcluster.index.directory import Directory, Members
-from kvcluster.index.records import ShardRecord
+from kvcluster.protocol.records import ShardRecord
 from kvcluster.shard.reader import Reader
 from kvcluster.store.hits import longest_hit, needed, shared_prefix
 from kvcluster.store.store import Store

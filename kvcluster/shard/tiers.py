@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
 
-from kvcluster.transfer.device_memory import DeviceMemory
-from kvcluster.transfer.extents import Extent
-from kvcluster.transfer.host_memory import HostBuffer
-from kvcluster.transfer.mapping import PoolMemory
+from kvcluster.memory.device import DeviceMemory
+from kvcluster.memory.extents import Extent
+from kvcluster.memory.host import HostBuffer
+from kvcluster.memory.mapping import PoolMemory
 
 
 class TierMemory:

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import cast
 
 from kvcluster.errors import PoolError, TransferError, UnavailableError
-from kvcluster.index.records import Placement, ShardRecord
-from kvcluster.shard.api import PeerApi
-from kvcluster.transfer import tcp
-from kvcluster.transfer.device_memory import DeviceMemory
-from kvcluster.transfer.extents import Extent
-from kvcluster.transfer.host_memory import HostBuffer, HostMemory
-from kvcluster.transfer.mapping import MappedPool, PoolMemory
-from kvcluster.transfer.nccl_links import NcclLinks
+from kvcluster.memory.device import DeviceMemory
+from kvcluster.memory.extents import Extent
+from kvcluster.memory.host import HostBuffer, HostMemory
+from kvcluster.memory.mapping import MappedPool, PoolMemory
+from kvcluster.protocol.engine import PeerApi
+from kvcluster.protocol.records import Placement, ShardRecord
+from kvcluster.transport.nccl.links import NcclLinks
+from kvcluster.transport.tcp import server as tcp
 
 logger = logging.getLogger(__name__)
 

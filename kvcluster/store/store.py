@@ -10,9 +10,9 @@ from kvcluster.errors import PoolError
 from kvcluster.keys.ranks import group_of, groups_of
 from kvcluster.pool.allocator import Allocator, Handle
 from kvcluster.store.catalogue import Catalogue
-from kvcluster.store.eviction import EvictionPolicy, LeastRecentlyUsed
+from kvcluster.store.eviction.order import EvictionOrder
+from kvcluster.store.eviction.policy import EvictionPolicy, LeastRecentlyUsed
 from kvcluster.store.invalidation import Selector
-from kvcluster.store.order import EvictionOrder
 from kvcluster.store.records import Lease, LeaseId, Origin, Page
 
 

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
+from kvcluster.copy.host_copy import is_compiled
 from kvcluster.deploy.checkup import Machine, examine
-from kvcluster.transfer.gpus import visible_gpus
-from kvcluster.transfer.host_copy import is_compiled
+from kvcluster.memory.gpus import visible_gpus
 from tests.deploy.commands import write_config
 
 

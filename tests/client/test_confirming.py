@@ -1,6 +1,7 @@
 import pytest
 
 from kvcluster import Rank
+from kvcluster.client.adapters import ClusterControls
 from kvcluster.deploy.nearby import nearby_deployment
 from kvcluster.errors import DeploymentError, UnavailableError
 from tests.builders import BLOCK, fresh_request, random_kv
@@ -12,18 +13,18 @@ def test_only_what_an_owner_has_is_confirmed_and_nothing_is_held(redis_server):
         a, _ = cluster.attach("a", node=0), cluster.attach("b", node=1)
         request = fresh_request(4 * BLOCK + 1)
         a.save(request, random_kv(a, 4 * BLOCK))
-        assert cluster._confirm(request, "b", "v1", 1000) == 4 * BLOCK
-        assert cluster._confirm(request, "b", "v1", 3 * BLOCK - 1) == 2 * BLOCK
+        assert ClusterControls(cluster).confirm(request, "b", "v1", 1000) == 4 * BLOCK
+        assert ClusterControls(cluster).confirm(request, "b", "v1", 3 * BLOCK - 1) == 2 * BLOCK
         assert cluster.leases(0) == cluster.leases(1) == 0
         with pytest.raises(UnavailableError, match="not attached with these weights"):
-            cluster._confirm(request, "b", "v2", 1000)
+            ClusterControls(cluster).confirm(request, "b", "v2", 1000)
 
         def die(*_):
             raise UnavailableError("the actor is dead")
 
         cluster.before_peer_call = die
         assert cluster.lookup(request).tokens == 4 * BLOCK
-        assert cluster._confirm(request, "b", "v1", 1000) == 0
+        assert ClusterControls(cluster).confirm(request, "b", "v1", 1000) == 0
 
 
 def test_every_rank_must_have_its_slice(redis_server):
@@ -32,7 +33,7 @@ def test_every_rank_must_have_its_slice(redis_server):
         request = fresh_request(4 * BLOCK + 1)
         for worker, num_blocks in zip(ranks, (4, 2), strict=True):
             worker.save(request, random_kv(worker, num_blocks * BLOCK))
-        assert cluster._confirm(request, "a", "v1", 1000) == 2 * BLOCK
+        assert ClusterControls(cluster).confirm(request, "a", "v1", 1000) == 2 * BLOCK
 
 
 def test_a_deployment_is_found_by_its_shard_on_this_machine(redis_server):

@@ -7,8 +7,9 @@ import pytest
 
 from kvcluster import Media, Request
 from kvcluster.client import worker as worker_module
+from kvcluster.copy import engine_copy
 from kvcluster.errors import ConfigError, MismatchError
-from kvcluster.transfer import engine_copy, tcp
+from kvcluster.transport.tcp import server as tcp
 from tests.builders import (
     eventually,
     fresh_request,

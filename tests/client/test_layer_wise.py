@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kvcluster import PagedKV
+from kvcluster.copy import engine_copy
 from kvcluster.errors import MismatchError
-from kvcluster.transfer import engine_copy
 from tests.builders import fresh_request, full, kv_bytes, model_with, random_kv
 from tests.in_process import InProcessCluster
 

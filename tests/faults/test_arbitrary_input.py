@@ -24,7 +24,7 @@ from kvcluster.rpc.sockets import connect_local, serve_local
 from tests.builders import TINY_CONFIG, eventually
 from tests.keys.vectors import NAMESPACE
 from tests.rpc.test_calls import Api, Target
-from tests.transfer.test_tcp import TICKET, Loan, request
+from tests.transport.test_tcp import TICKET, Loan, request
 
 # Each example overwrites its file, or reads all of the captured output.
 fuzz = settings(max_examples=80, suppress_health_check=list(HealthCheck))

@@ -40,9 +40,11 @@ def test_a_byte_that_flips_on_the_wire_is_a_counted_miss(farm):
     farm.link(farm.a, farm.b)
     saved, before = Saved.at(farm.a), farm.b.stats().get("failed_pulls.checksum", 0)
     if farm.device == "cuda":
-        farm.trap(farm.b, "transfer.nccl_fabric.CupyFabric.checksums", traps.flip_what_arrived)
+        farm.trap(
+            farm.b, "transport.nccl.cupy_fabric.CupyFabric.checksums", traps.flip_what_arrived
+        )
     else:  # its first send is the answer to the ticket
-        farm.trap(farm.a, "transfer.wire.Wire.send", traps.flip_what_is_sent, skip=1)
+        farm.trap(farm.a, "transport.tcp.wire.Wire.send", traps.flip_what_is_sent, skip=1)
     assert saved.load(farm.b) == 0
     assert farm.b.stats()["failed_pulls.checksum"] == before + 1
     eventually(lambda: saved.hits(farm.b))
@@ -60,7 +62,7 @@ def test_an_engine_that_stalls_past_its_lease_fails_whole_or_by_layer(farm):
 STALLS = {
     ("cpu", "mapped"): ("puller", "transfer.host_memory.HostBuffer.copy_from"),
     ("cpu", "between nodes"): ("owner", "transfer.host_memory.HostBuffer.readable"),
-    ("cuda", "between nodes"): ("owner", "transfer.nccl_fabric._CupyCommunicator.post"),
+    ("cuda", "between nodes"): ("owner", "transport.nccl.cupy_fabric._CupyCommunicator.post"),
 }
 
 

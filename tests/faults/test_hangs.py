@@ -21,18 +21,18 @@ LAPSE_S = 5 * TIMEOUTS["heartbeat_s"]
 TCP_POINTS = {
     ("owner", "before set-up"): ("shard.lender.Lender.offer", 0),
     ("owner", "during set-up"): ("shard.lender.Lender.redeem", 0),
-    ("owner", "after set-up"): ("transfer.wire.Wire.send", 1),
-    ("owner", "mid-transfer"): ("transfer.wire.Wire.send", 2),
-    ("puller", "before set-up"): ("transfer.tcp.pull", 0),
-    ("puller", "during set-up"): ("transfer.wire.Wire.send", 0),
-    ("puller", "after set-up"): ("transfer.wire.Wire.receive", 1),
-    ("puller", "mid-transfer"): ("transfer.wire.Wire.receive", 2),
+    ("owner", "after set-up"): ("transport.tcp.wire.Wire.send", 1),
+    ("owner", "mid-transfer"): ("transport.tcp.wire.Wire.send", 2),
+    ("puller", "before set-up"): ("transport.tcp.server.pull", 0),
+    ("puller", "during set-up"): ("transport.tcp.wire.Wire.send", 0),
+    ("puller", "after set-up"): ("transport.tcp.wire.Wire.receive", 1),
+    ("puller", "mid-transfer"): ("transport.tcp.wire.Wire.receive", 2),
 }
 NCCL_POINTS = {
-    "before set-up": ("transfer.nccl_links.NcclLinks._claim_own", 0),
-    "during set-up": ("transfer.nccl_fabric.CupyFabric.join", 0),
-    "after set-up": ("transfer.nccl_fabric._CupyCommunicator.post", 0),
-    "mid-transfer": ("transfer.nccl_fabric._CupyCommunicator.is_done", 1),
+    "before set-up": ("transport.nccl.links.NcclLinks._claim_own", 0),
+    "during set-up": ("transport.nccl.cupy_fabric.CupyFabric.join", 0),
+    "after set-up": ("transport.nccl.cupy_fabric._CupyCommunicator.post", 0),
+    "mid-transfer": ("transport.nccl.cupy_fabric._CupyCommunicator.is_done", 1),
 }
 
 

@@ -36,8 +36,8 @@ def test_an_engine_killed_in_a_load_and_a_save_gives_everything_back(farm):
 
 
 MID_SEND = {
-    "cpu": ("transfer.wire.Wire.send", 2),
-    "cuda": ("transfer.nccl_fabric._CupyCommunicator.post", 0),
+    "cpu": ("transport.tcp.wire.Wire.send", 2),
+    "cuda": ("transport.nccl.cupy_fabric._CupyCommunicator.post", 0),
 }
 
 

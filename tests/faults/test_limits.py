@@ -13,11 +13,11 @@ from kvcluster.config.files import MAX_CONFIG_BYTES, load_config
 from kvcluster.errors import ConfigError, UnavailableError
 from kvcluster.keys import limits
 from kvcluster.rpc import calls, sockets
-from kvcluster.transfer import tcp
+from kvcluster.transport.tcp import server as tcp
 from tests.builders import TINY_PAGE_BYTES, eventually, fresh_request, random_kv
 from tests.in_process import InProcessCluster
 from tests.rpc.test_calls import Api, Target
-from tests.transfer.test_tcp import Loan
+from tests.transport.test_tcp import Loan
 
 ITEM = Media("a", [(0, 1)])
 LONG_TEXT = "x" * (limits.MAX_TEXT_LENGTH + 1)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from benchmarks.soak_faults import shard_records
-from kvcluster.index.interface import Batch, Tier
+from kvcluster.index.interface import Batch, TierKind
 from kvcluster.index.opening import open_index
 from kvcluster.keys.hasher import BlockHasher
 from kvcluster.keys.ranks import RankHasher
@@ -33,7 +33,7 @@ def test_a_late_publish_from_before_a_restart_is_ignored(farm, stack):
     eventually(lambda: Saved.at(farm.a).hits(farm.b))
     assert index.heartbeat(old, 60) is None
     for number in (1, last, last + 1):
-        batch = Batch(number=number, tier=Tier.HOST, added=keys, removed=[])
+        batch = Batch(number=number, tier=TierKind.CPU_POOL, added=keys, removed=[])
         assert not index.publish(old.name, old.incarnation, batch)
     assert (cluster.lookup(saved.request).tokens, saved.load(farm.b)) == (0, 0)
 

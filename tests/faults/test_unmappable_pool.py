@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvcluster.errors import PoolError
-from kvcluster.transfer import mapping, relay
+from kvcluster.memory import mapping, relay
 from tests.builders import TINY_PAGE_BYTES, full, model_with
 from tests.deploy.commands import run
 from tests.faults.farm import Saved

@@ -37,11 +37,11 @@ def set_trap(name, target, action, argument, skip):
 def stay_silent(name, start_s):
     """What the supervisor does about a shard that runs but never answers."""
     from kvcluster.config.schema import Timeouts
-    from kvcluster_actors.silences import Silences
+    from kvcluster_actors.watchdog import Watchdog
 
-    silences = Silences(Timeouts(start_s=start_s))
+    watchdog = Watchdog(Timeouts(start_s=start_s))
     for _ in range(2):
-        silences.note(name, _actor(name), "", {})
+        watchdog.note(name, _actor(name), "", {})
         time.sleep(start_s)
 
 

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+from kvcluster.copy.engine_copy import copy_pages
+from kvcluster.copy.kernels import key_seed
 from kvcluster.errors import PoolError
-from kvcluster.transfer.device_memory import DeviceMemory
-from kvcluster.transfer.engine_copy import copy_pages
-from kvcluster.transfer.extents import Extent
-from kvcluster.transfer.gpus import visible_gpus
-from kvcluster.transfer.kernels import key_seed
-from kvcluster.transfer.nccl_fabric import CupyFabric
-from tests.transfer.layouts import noise, reference_checksum
+from kvcluster.memory.device import DeviceMemory
+from kvcluster.memory.extents import Extent
+from kvcluster.memory.gpus import visible_gpus
+from kvcluster.transport.nccl.cupy_fabric import CupyFabric
+from tests.copy.layouts import noise, reference_checksum
 
 pytestmark = pytest.mark.gpu
 

@@ -17,7 +17,7 @@ from tests.builders import (
     random_kv,
     tiny_model,
 )
-from tests.transfer.layouts import LAYOUTS, engine_plane
+from tests.copy.layouts import LAYOUTS, engine_plane
 
 
 def gpu_cluster(shards_per_node, **transfer):

@@ -7,10 +7,10 @@ import uuid
 
 import pytest
 
-from kvcluster.index.interface import Batch, Entry, Index, Tier
+from kvcluster.index.interface import Batch, Entry, Index, TierKind
 from kvcluster.index.memory import MemoryIndex
 from kvcluster.index.opening import open_index
-from kvcluster.index.records import Placement, ShardRecord, ShardStats
+from kvcluster.protocol.records import Placement, ShardRecord, ShardStats
 from kvcluster.rpc.calls import serve
 from tests.builders import eventually
 
@@ -54,7 +54,7 @@ def block(number):
     return hashlib.sha256(str(number).encode()).digest()
 
 
-def publish(index, record, number, added=(), removed=(), tag=TAG, tier=Tier.HOST):
+def publish(index, record, number, added=(), removed=(), tag=TAG, tier=TierKind.CPU_POOL):
     added, removed = ([tag + block(each) for each in blocks] for blocks in (added, removed))
     return index.publish(
         record.name,
@@ -67,7 +67,7 @@ def entries(index, *blocks):
     return [set(each) for each in index.probe([block(each) for each in blocks]).entries]
 
 
-def entry(record, tag=TAG, tier=Tier.HOST):
+def entry(record, tag=TAG, tier=TierKind.CPU_POOL):
     return Entry(record.incarnation, tag, tier)
 
 
@@ -86,8 +86,8 @@ def test_entries_name_incarnation_slice_and_tier(index):
     assert [index.heartbeat(each, LONG_S) for each in (a, b)] == [0, 0]
     assert publish(index, a, 1, [1, 2])
     assert publish(index, a, 2, [2], tag=OTHER_TAG)
-    assert publish(index, b, 1, [2], tier=Tier.GPU)
-    second = {entry(a), entry(a, OTHER_TAG), entry(b, tier=Tier.GPU)}
+    assert publish(index, b, 1, [2], tier=TierKind.GPU_POOL)
+    second = {entry(a), entry(a, OTHER_TAG), entry(b, tier=TierKind.GPU_POOL)}
     assert entries(index, 1, 2, 3) == [{entry(a)}, second, set()]
     assert publish(index, a, 3, removed=[1, 2, 3])
     assert entries(index, 1, 2) == [set(), second - {entry(a)}]
@@ -98,7 +98,9 @@ def test_one_batch_may_hold_two_slices_of_a_block(index):
     a = shard()
     index.heartbeat(a, LONG_S)
     both = [TAG + block(1), OTHER_TAG + block(1)]
-    index.publish(a.name, a.incarnation, Batch(number=1, tier=Tier.HOST, added=both, removed=[]))
+    index.publish(
+        a.name, a.incarnation, Batch(number=1, tier=TierKind.CPU_POOL, added=both, removed=[])
+    )
     assert entries(index, 1) == [{entry(a), entry(a, OTHER_TAG)}]
 
 

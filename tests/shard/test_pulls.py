@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from kvcluster.errors import UnavailableError
-from kvcluster.shard.gauges import Gauges
+from kvcluster.shard.link_speeds import Gauges
 from kvcluster.shard.puller import Puller
-from kvcluster.transfer import tcp
+from kvcluster.transport.tcp import server as tcp
 from tests.builders import TINY_PAGE_BYTES, eventually, fresh_request, kv_bytes, random_kv
 from tests.in_process import InProcessCluster
 

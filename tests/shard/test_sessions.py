@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from kvcluster.client import session as session_module
+from kvcluster.copy import engine_copy
 from kvcluster.errors import UnavailableError
-from kvcluster.transfer import engine_copy
 from tests.builders import TINY_PAGE_BYTES, eventually, fresh_request, kv_bytes, random_kv
 from tests.in_process import InProcessCluster
 
@@ -66,7 +66,7 @@ def test_a_read_from_a_dead_shards_mapping_is_not_trusted(shards):
 
 STALLING_ENGINE = """
 import sys, kvcluster
-from kvcluster.transfer import engine_copy
+from kvcluster.copy import engine_copy
 engine_copy.copy_pages = lambda *_, **__: (print("writing", flush=True), input())
 a = kvcluster.connect(sys.argv[1], redis_url=sys.argv[2]).attach("doomed")
 a.save(kvcluster.Request([1] * 64), a.empty_kv(64))

@@ -73,7 +73,7 @@ def test_only_the_same_salt_hits(engines):
 
 
 def tallied(llm):
-    return Counter(interference.worker_half()._link.current._tally._counters.snapshot())
+    return Counter(interference.worker_half()._link.current._reporter._counters.snapshot())
 
 
 def test_each_request_is_counted_once_for_the_metrics(engines):

@@ -25,7 +25,7 @@ from kvcluster.engines.transformers.calls import Call, read_call
 from kvcluster.engines.transformers.generation import Generation
 from kvcluster.engines.transformers.lora import LoraDigests
 from kvcluster.engines.transformers.model_state import require_plain_forward
-from kvcluster.engines.transformers.weights import Stamp, take_stamp
+from kvcluster.engines.transformers.weights import WeightsStamp, take_stamp
 from kvcluster.errors import ModelError, RequestHashError, one_line
 from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
@@ -131,7 +131,7 @@ class CachedModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _blend(self, worker: Worker, stamp: Stamp, call: Call, options: BlendOptions) -> Any:
+    def _blend(self, worker: Worker, stamp: WeightsStamp, call: Call, options: BlendOptions) -> Any:
         options.require_within(len(call.request.tokens))
         blended, refusal = None, request_refusal(call.request) or self._model_refusal(worker.model)
         if not refusal:
@@ -162,7 +162,7 @@ class CachedModel:
             logger.warning("blending does not support %s, so documents are served exactly", refusal)
         return refusal
 
-    def _require_unchanged(self, stamp: Stamp, call: Call) -> None:
+    def _require_unchanged(self, stamp: WeightsStamp, call: Call) -> None:
         require_plain_forward(self._model)
         if not stamp.holds_for(take_stamp(self._model, stamp)):
             raise RequestHashError("the weights changed during the call", "weights")
@@ -170,7 +170,7 @@ class CachedModel:
             raise RequestHashError("the adapters changed during the call", "peft")
 
     def _generate(
-        self, worker: Worker, stamp: Stamp, call: Call, blend_refusal: str | None = None
+        self, worker: Worker, stamp: WeightsStamp, call: Call, blend_refusal: str | None = None
     ) -> Any:
         def report(hit: Hit | None, tokens: int) -> None:
             self._thread.reuse = Reuse(

@@ -9,9 +9,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from kvcluster.client.adapters import WorkerControls
 from kvcluster.client.worker import Worker
 from kvcluster.engines.transformers.support import require_supported
-from kvcluster.engines.transformers.weights import Stamp, digest_model, take_stamp
+from kvcluster.engines.transformers.weights import WeightsStamp, digest_model, take_stamp
 from kvcluster.errors import ConfigError, RequestHashError, one_line
 from kvcluster.model.spec import ModelSpec
 
@@ -30,7 +31,7 @@ class Binding:
         self._attach = attach
         self._lock = threading.RLock()
         self._worker: Worker | None = None
-        self._stamp: Stamp
+        self._stamp: WeightsStamp
         self._earlier_counts: Counter[str] = Counter()
         self._retry_at = 0.0
         self._is_closed = False
@@ -47,7 +48,7 @@ class Binding:
             self._leave(take_stamp(self._model), weights)
             self._join()
 
-    def current(self) -> tuple[Worker, Stamp]:
+    def current(self) -> tuple[Worker, WeightsStamp]:
         """The worker, and the model's state that it stands for. Raises `RequestHashError`."""
         with self._lock:
             if self._is_closed:
@@ -73,7 +74,7 @@ class Binding:
     def note_uncacheable(self, reason: str) -> None:
         """For the cluster's metrics, which would not hear of a call that never loads."""
         if worker := self._worker:
-            worker._tally.note_uncacheable(reason)
+            WorkerControls(worker).note_uncacheable(reason)
 
     def stats(self) -> Counter[str]:
         with self._lock:
@@ -84,7 +85,7 @@ class Binding:
             self._is_closed = True
             self._detach()
 
-    def _leave(self, stamp: Stamp, weights: str | None) -> None:
+    def _leave(self, stamp: WeightsStamp, weights: str | None) -> None:
         self._detach()
         self._stamp, self._weights, self._retry_at = stamp, weights, 0.0
 

@@ -15,7 +15,7 @@ import torch
 
 from kvcluster.client.worker import Worker
 from kvcluster.engines.transformers.blend_options import BlendOptions
-from kvcluster.engines.transformers.caches import CACHE_ARGUMENT, Contents, Tensors
+from kvcluster.engines.transformers.caches import CACHE_ARGUMENT, CacheContents, Tensors
 from kvcluster.engines.transformers.calls import Call
 from kvcluster.engines.transformers.prefill import prefill
 from kvcluster.engines.transformers.splicing import Splice
@@ -111,5 +111,5 @@ class Blending:
         self._worker.save(request, kv, tokens=len(span), since=self._since)
         return kv
 
-    def _new_contents(self) -> Contents:
-        return Contents(self._model, self._worker.model, self._worker.block_size)
+    def _new_contents(self) -> CacheContents:
+        return CacheContents(self._model, self._worker.model, self._worker.block_size)

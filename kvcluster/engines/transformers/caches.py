@@ -55,7 +55,7 @@ class WatchedCache(DynamicCache):  # type: ignore[misc]
             self.before_use(layer)
 
 
-class Contents:
+class CacheContents:
     """One call's cache, and the whole blocks of window KV that transformers crops from it."""
 
     def __init__(self, model: Any, spec: ModelSpec, block_size: int) -> None:

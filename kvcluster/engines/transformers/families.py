@@ -23,7 +23,7 @@ class Image:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Family:
+class VisionFamily:
     split: Callable[[Any, Inputs, int], list[Image]]
     """Takes the model, the call's image arguments and the prompt's number of placeholders."""
     arguments: tuple[str, ...]
@@ -63,9 +63,11 @@ def _split_grids(model: Any, inputs: Inputs, num_placeholders: int) -> list[Imag
     ]
 
 
-_TILES = Family(split=_split_tiles, arguments=("pixel_values", "pixel_attention_mask"), axis=1)
-_ROWS = Family(split=_split_rows, arguments=("pixel_values",))
-_GRIDS = Family(
+_TILES = VisionFamily(
+    split=_split_tiles, arguments=("pixel_values", "pixel_attention_mask"), axis=1
+)
+_ROWS = VisionFamily(split=_split_rows, arguments=("pixel_values",))
+_GRIDS = VisionFamily(
     split=_split_grids, arguments=("pixel_values", "image_grid_thw"), needs_token_types=True
 )
 FAMILIES = {

@@ -13,9 +13,9 @@ from transformers import LogitsProcessorList
 from kvcluster.client.hit import Hit
 from kvcluster.client.layer_load import LayerLoad
 from kvcluster.client.worker import Worker
-from kvcluster.engines.transformers.caches import CACHE_ARGUMENT, Contents
+from kvcluster.engines.transformers.caches import CACHE_ARGUMENT, CacheContents
 from kvcluster.engines.transformers.calls import Call
-from kvcluster.engines.transformers.prefill import PrefillTimer, prefill
+from kvcluster.engines.transformers.prefill import ForwardTimer, prefill
 from kvcluster.engines.transformers.saves import Saves, has_boundaries
 from kvcluster.errors import RequestHashError, one_line
 from kvcluster.metrics.counters import Counters
@@ -87,7 +87,7 @@ class Generation:
         return self._model.generate(**arguments)
 
     def _attempt(self, may_load: bool) -> Any:
-        contents = Contents(self._model, self._worker.model, self._worker.block_size)
+        contents = CacheContents(self._model, self._worker.model, self._worker.block_size)
         saves = Saves(self._worker, self._call, contents, self._since)
         with contextlib.ExitStack() as stack:
             stack.callback(contents.stop_watching)
@@ -112,7 +112,7 @@ class Generation:
             self._count_failure("failed_saves", error)
         return output
 
-    def _load(self, contents: Contents, stack: contextlib.ExitStack) -> int:
+    def _load(self, contents: CacheContents, stack: contextlib.ExitStack) -> int:
         """How many tokens the cache holds, or will as each layer lands."""
         with contextlib.ExitStack() as holding:
             hit, tokens = holding.enter_context(self._hold())
@@ -141,7 +141,7 @@ class Generation:
                     yield hit, limit
                     return
 
-    def _waiter(self, load: LayerLoad, contents: Contents) -> Callable[[int], None]:
+    def _waiter(self, load: LayerLoad, contents: CacheContents) -> Callable[[int], None]:
         def wait(layer: int) -> None:
             is_last = layer >= contents.layers[-1]
             if not load.wait(self._worker.model.num_layers - 1 if is_last else layer):
@@ -163,7 +163,7 @@ class Generation:
             stops.add(stop)
         return sorted(stop for stop in stops if stop > position)
 
-    def _advance(self, contents: Contents, saves: Saves, start: int, stop: int) -> None:
+    def _advance(self, contents: CacheContents, saves: Saves, start: int, stop: int) -> None:
         cache, wait = contents.cache, contents.cache.before_use
         forward = functools.partial(prefill, self._model, self._call, cache, start, stop)
         if not self._layer_wise:
@@ -187,12 +187,12 @@ class Generation:
         except RequestHashError as error:
             self._count_failure("failed_saves", error)
 
-    def _timer(self, position: int) -> PrefillTimer:
+    def _timer(self, position: int) -> ForwardTimer:
         num_tokens = len(self._call.request.tokens) - position
-        return PrefillTimer(num_tokens, self._worker.report_prefill)
+        return ForwardTimer(num_tokens, self._worker.report_prefill)
 
     def _arguments(
-        self, contents: Contents, saves: Saves, position: int, timer: PrefillTimer
+        self, contents: CacheContents, saves: Saves, position: int, timer: ForwardTimer
     ) -> dict[str, Any]:
         """For `generate` to go on from a cache of one row, which here gains the others."""
         if position and self._call.num_rows > 1:

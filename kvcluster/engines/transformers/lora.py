@@ -125,7 +125,8 @@ def _lora_parts(layer: Any) -> Iterator[_Part]:
 
 def _saved_parts(wrapper: Any) -> Iterator[_Part]:
     names = wrapper.active_adapters
-    if wrapper.disable_adapters or not names or not wrapper._adapters.issuperset(names):
+    known = wrapper._adapters  # noqa: SLF001
+    if wrapper.disable_adapters or not names or not known.issuperset(names):
         return
     module = wrapper.modules_to_save[names[0]]
     if any(is_peft(each) for each in module.modules()):

@@ -14,7 +14,7 @@ from kvcluster.engines.transformers.calls import Call
 _MIN_TIMED_TOKENS = 128  # a shorter prefill shows mostly the fixed costs of a forward pass
 
 
-class PrefillTimer:
+class ForwardTimer:
     """A logits processor that changes nothing. It reports the seconds until the first logits."""
 
     def __init__(self, num_tokens: int, report: Callable[[int, float], None]) -> None:

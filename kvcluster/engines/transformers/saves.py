@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kvcluster.client.worker import Worker
-from kvcluster.engines.transformers.caches import Contents, Snapshot
+from kvcluster.engines.transformers.caches import CacheContents, Snapshot
 from kvcluster.engines.transformers.calls import Call
 from kvcluster.model.spec import ModelSpec
 
@@ -17,7 +17,7 @@ from kvcluster.model.spec import ModelSpec
 class Saves:
     """For one attempt at a call. Dropping it stores nothing more."""
 
-    def __init__(self, worker: Worker, call: Call, contents: Contents, since: float) -> None:
+    def __init__(self, worker: Worker, call: Call, contents: CacheContents, since: float) -> None:
         self._worker = worker
         self._call = call
         self._contents = contents

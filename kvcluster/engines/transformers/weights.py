@@ -34,7 +34,7 @@ _INERT_CONFIG_FIELDS = frozenset(
 
 
 @dataclass(frozen=True)
-class Stamp:
+class WeightsStamp:
     """Shows whether the model changed. It keeps no weight alive."""
 
     config: str
@@ -48,12 +48,12 @@ class Stamp:
     checksums: dict[str, list[bytes]] = field(compare=False)
     """Of each layer that PEFT has wrapped: a merge and an unmerge leave scattered roundings."""
 
-    def holds_for(self, later: "Stamp") -> bool:
+    def holds_for(self, later: "WeightsStamp") -> bool:
         """`later` must have been taken with this one as its `earlier`."""
         return self == later and self.checksums.items() <= later.checksums.items()
 
 
-def take_stamp(model: Any, earlier: Stamp | None = None) -> Stamp:
+def take_stamp(model: Any, earlier: WeightsStamp | None = None) -> WeightsStamp:
     classes, merged, devices = [], [], set()
     marks: list[tuple[object, ...]] = []
     samples: defaultdict[object, list[torch.Tensor]] = defaultdict(list)
@@ -77,7 +77,7 @@ def take_stamp(model: Any, earlier: Stamp | None = None) -> Stamp:
                 checksums.setdefault(path, []).append(checksum(plain))
     sampled = [as_bytes(torch.cat(each)).cpu().numpy().tobytes() for each in samples.values()]
     config = _config_text(model)
-    return Stamp(config, classes, marks, sampled, frozenset(devices), merged, checksums)
+    return WeightsStamp(config, classes, marks, sampled, frozenset(devices), merged, checksums)
 
 
 def digest_model(model: Any) -> str:

@@ -8,7 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvcluster.engines.vllm.groups import read_groups
 from kvcluster.engines.vllm.log import logger
-from kvcluster.engines.vllm.messages import Greeting, Report, Step
+from kvcluster.engines.vllm.messages import Greeting, SaveReport, Step
 from kvcluster.engines.vllm.observer import Observer
 from kvcluster.engines.vllm.options import read_options
 from kvcluster.engines.vllm.pages import EnginePages
@@ -157,7 +157,7 @@ class KVClusterConnector(_Base, _SupportsHMA):  # type: ignore[misc]
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_bad_blocks() if self._worker else set()
 
-    def build_connector_worker_meta(self) -> Report | None:
+    def build_connector_worker_meta(self) -> SaveReport | None:
         return self._worker.take_report() if self._worker else None
 
     def _log_counters(self) -> None:

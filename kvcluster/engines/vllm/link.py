@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from kvcluster.background import Loop
 from kvcluster.client.cluster import Cluster
 from kvcluster.config.schema import REDIS_URL_VARIABLE
 from kvcluster.deploy.entry import connect
@@ -46,7 +47,8 @@ class Link(Generic[Handle]):
         self._lock = threading.Lock()
         self._cluster: Cluster | None = None
         self._is_down = False
-        self._closed = threading.Event()
+        self._worked_at = time.monotonic()
+        self._loop = Loop("link", self._check, _CHECK_S)
         self.current: Handle | None = None
 
     def start(self) -> None:
@@ -54,7 +56,8 @@ class Link(Generic[Handle]):
         self.renew((DeploymentError, UnavailableError))
 
     def keep_up(self) -> None:
-        threading.Thread(target=self._run, name="kvcluster-link", daemon=True).start()
+        self._worked_at = time.monotonic()
+        self._loop.start()
 
     def renew(self, tolerated: tuple[type[Exception], ...] = (Exception,)) -> None:
         with self._lock:
@@ -78,19 +81,17 @@ class Link(Generic[Handle]):
                 cluster.close()
 
     def close(self) -> None:
-        self._closed.set()
+        self._loop.close(wait=False)
         self.drop()
 
-    def _run(self) -> None:
-        worked_at = time.monotonic()
-        while not self._closed.wait(_CHECK_S):
-            handle = self.current
-            if handle is not None and self._is_working(handle):
-                worked_at = time.monotonic()
-                self._note(down=False)
-            elif handle is None or time.monotonic() > worked_at + _PATIENCE_S:
-                worked_at = time.monotonic()
-                self.renew()
+    def _check(self) -> None:
+        handle = self.current
+        if handle is not None and self._is_working(handle):
+            self._worked_at = time.monotonic()
+            self._note(down=False)
+        elif handle is None or time.monotonic() > self._worked_at + _PATIENCE_S:
+            self._worked_at = time.monotonic()
+            self.renew()
 
     def _note(self, *, down: bool, cause: str = "") -> None:
         if down != self._is_down and not self._is_quiet:

@@ -3,6 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from kvcluster.client.adapters import ClusterControls
 from kvcluster.client.cluster import Cluster
 from kvcluster.engines.vllm.link import Link
 from kvcluster.engines.vllm.log import logger
@@ -63,7 +64,9 @@ class Matcher:
     def _confirm(self, request: Request, limit: int, weights: str) -> int:
         cluster = self._link.current
         while cluster:
-            tokens = cluster._confirm(request, self._options.name or "", weights, limit)
+            tokens = ClusterControls(cluster).confirm(
+                request, self._options.name or "", weights, limit
+            )
             spans = ((item.runs[0][0], sum(item.runs[-1])) for item in request.media)
             # Where an item's tokens attend to each other both ways, it is computed whole.
             inside = [start for start, stop in spans if self._whole_items and start < tokens < stop]

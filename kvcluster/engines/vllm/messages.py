@@ -57,12 +57,12 @@ class Step(KVConnectorMetadata):
 
 
 @dataclass
-class Report(KVConnectorWorkerMetadata):
+class SaveReport(KVConnectorWorkerMetadata):
     ended_saves: Counter[int]
     """How many ranks are done with each, stored or not."""
 
-    def aggregate(self, other: "Report") -> "Report":
-        return Report(self.ended_saves + other.ended_saves)
+    def aggregate(self, other: "SaveReport") -> "SaveReport":
+        return SaveReport(self.ended_saves + other.ended_saves)
 
 
 @dataclass

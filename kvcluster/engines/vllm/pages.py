@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import vllm
 
+from kvcluster.copy.paged import PagedKV
 from kvcluster.engines.vllm.groups import CacheGroup
 from kvcluster.engines.vllm.identity import settings_digest
 from kvcluster.errors import ConfigError
 from kvcluster.model.dtypes import dtype_name
 from kvcluster.model.groups import LayerGroup, OpaquePage
 from kvcluster.model.spec import ModelSpec
-from kvcluster.transfer.paged import PagedKV
 
 BlockIds = Sequence[Sequence[int | None]]
 """For each of vLLM's groups, its block for each of a request's blocks."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from kvcluster.engines.vllm.messages import Report, Save
+from kvcluster.engines.vllm.messages import Save, SaveReport
 
 _MAX_IN_FLIGHT = 256
 
@@ -47,7 +47,7 @@ class SavesInFlight:
         for save in self.take_unsent():
             self._free(save.number)
 
-    def note(self, report: Report) -> None:
+    def note(self, report: SaveReport) -> None:
         self._ended.update(report.ended_saves)
         for number in report.ended_saves:
             if self._ended[number] == self._num_ranks:

@@ -10,21 +10,22 @@ from typing import Any
 
 import torch
 
+from kvcluster.client.adapters import WorkerControls
 from kvcluster.client.cluster import Cluster
 from kvcluster.client.layer_load import LayerLoad
 from kvcluster.client.worker import Worker
+from kvcluster.copy.engine_copy import side_stream
 from kvcluster.engines.vllm.groups import CacheGroup
 from kvcluster.engines.vllm.identity import identify_weights
 from kvcluster.engines.vllm.link import Link
 from kvcluster.engines.vllm.log import logger
-from kvcluster.engines.vllm.messages import Greeting, Load, Report, Save, Step
+from kvcluster.engines.vllm.messages import Greeting, Load, Save, SaveReport, Step
 from kvcluster.engines.vllm.options import Options
 from kvcluster.engines.vllm.pages import EnginePages
 from kvcluster.errors import UnavailableError, one_line
 from kvcluster.keys.parallel import Rank
 from kvcluster.pool.parts import window_blocks
 from kvcluster.store.hits import needed
-from kvcluster.transfer.engine_copy import side_stream
 
 _LOAD_THREADS = 4
 _IDLE_WAIT_S = 0.01  # the most that a request which arrives meanwhile is delayed
@@ -62,7 +63,7 @@ class WorkerHalf:
         self._link = Link(
             options,
             self._attach,
-            lambda worker: worker._is_serving(),
+            lambda worker: WorkerControls(worker).is_serving(),
             is_quiet=tp_rank > 0 or not self._weights,
         )
         self._link.start()
@@ -78,9 +79,9 @@ class WorkerHalf:
             self._saver.submit(self._move)  # before this step's saves, on their thread
         self._adapters = self._adapters if step.adapters is None else step.adapters
         if worker := self._link.current:
-            worker._add_counts(step.counts)
+            WorkerControls(worker).add_counts(step.counts)
             if step.adapters is not None:
-                worker._sessions.list_adapters(step.adapters)
+                WorkerControls(worker).list_adapters(step.adapters)
             for sample in step.prefills:
                 worker.report_prefill(*sample)
         for load in step.loads:
@@ -119,11 +120,11 @@ class WorkerHalf:
         blocks, self._bad_blocks = self._bad_blocks, set()
         return blocks
 
-    def take_report(self) -> Report | None:
+    def take_report(self) -> SaveReport | None:
         ended: Counter[int] = Counter()
         while self._saving and self._saving[0][1].done():
             ended[self._saving.popleft()[0]] = 1
-        return Report(ended) if ended else None
+        return SaveReport(ended) if ended else None
 
     def close(self) -> None:
         self._loaders.shutdown()
@@ -145,8 +146,8 @@ class WorkerHalf:
                 endpoint=options.endpoint,
                 labels=options.labels,
             )
-        worker._tally.sees_every_request = False
-        worker._sessions.list_adapters(self._adapters)
+        WorkerControls(worker).count_own_requests()
+        WorkerControls(worker).list_adapters(self._adapters)
         return worker
 
     def _move(self) -> None:
@@ -184,7 +185,7 @@ class WorkerHalf:
             )
 
     def _save(self, worker: Worker, save: Save, since: float) -> bool:
-        step = max(worker._interval // self._block_size, 1)
+        step = max(WorkerControls(worker).boundary_interval // self._block_size, 1)
         block_ids = [
             _tails_only(
                 ids,

@@ -1,0 +1,72 @@
+"""What kvcluster's own engine adapters and commands may use beyond the public API.
+
+They use these two classes and never a private attribute, so the client's parts can change.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from kvcluster.client.cluster import Cluster
+from kvcluster.client.explaining import Explainer
+from kvcluster.errors import KVClusterError
+from kvcluster.keys.request import Request
+from kvcluster.protocol.records import ShardRecord
+
+if TYPE_CHECKING:
+    from kvcluster.client.worker import Worker
+
+
+class ClusterControls:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+
+    def live_shards(self) -> list[ShardRecord]:
+        """Reads the registry now. Raises `UnavailableError` if the index is down."""
+        return list(self._cluster._directory.refresh().shards.values())
+
+    def confirm(self, request: Request, worker: str, weights: str, max_tokens: int) -> int:
+        """Returns the tokens of the worker's longest hit whose owners say that they have it."""
+        return self._cluster._confirmer.confirm(request, worker, weights, max_tokens)
+
+    def note_load(self, worker: str, queued_tokens: int) -> None:
+        """Tells the router a worker's load, which includes what was just routed there."""
+        self._cluster._routing.note_load(worker, queued_tokens)
+
+    def explainer(self) -> Explainer:
+        cluster = self._cluster
+        return Explainer(cluster._index.index, cluster._commander, cluster._directory.refresh())
+
+
+class WorkerControls:
+    def __init__(self, worker: "Worker") -> None:
+        self._worker = worker
+
+    @property
+    def boundary_interval(self) -> int:
+        """The tokens between two places at which states and window tails are kept."""
+        return self._worker._interval
+
+    def is_serving(self) -> bool:
+        """False while the worker's shard is dead or does not answer."""
+        try:
+            self._worker._sessions.current()
+        except KVClusterError:
+            return False
+        return True
+
+    def list_adapters(self, adapters: dict[str, str]) -> None:
+        """Replaces the LoRA digests, by name, that the registry shows for this worker."""
+        self._worker._sessions.list_adapters(adapters)
+
+    def count_own_requests(self) -> None:
+        """For an engine that loads only known hits. From now on it reports `requests`,
+        `prompt_tokens` and its other misses through `add_counts`."""
+        self._worker._reporter.sees_every_request = False
+
+    def add_counts(self, counts: Mapping[str, int]) -> None:
+        """Adds to the cluster's metrics. Only rank 0's counts are taken."""
+        self._worker._reporter.add(counts)
+
+    def note_uncacheable(self, reason: str) -> None:
+        """Counts a request that the adapter could not key, and so never passed to `load`."""
+        self._worker._reporter.note_uncacheable(reason)

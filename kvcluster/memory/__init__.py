@@ -1,0 +1,1 @@
+"""Where bytes live: GPU and host memory, and how processes share them."""

@@ -1,0 +1,1 @@
+"""All that crosses a process boundary: calls, commands, records and their version."""

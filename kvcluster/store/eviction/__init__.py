@@ -1,0 +1,1 @@
+"""Which page goes next, and the policies that decide it."""

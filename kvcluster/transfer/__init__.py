@@ -1,1 +1,0 @@
-"""Pool memory, copy kernels and transports."""

@@ -1,0 +1,1 @@
+"""How pages travel from one shard to another."""

@@ -1,0 +1,1 @@
+"""The NCCL transport, between GPU shards on different nodes."""

@@ -1,0 +1,1 @@
+"""The TCP transport, which joins any two media."""

@@ -1,0 +1,91 @@
+import random
+import tracemalloc
+
+import pytest
+
+from kvcluster.errors import ConfigError
+from kvcluster.store.eviction.policy import make_policy
+from kvcluster.store.store import Store
+from tests.builders import Clock
+from tests.store.test_store import chain, held, new_store, save
+
+
+def learning_store(num_pages, clock):
+    return Store(new_store(num_pages, clock).allocator, clock, make_policy("adaptive", clock))
+
+
+def teach(policies, clock, returning_length, name="", num_rounds=400):
+    """Each second brings a short chain and a long one. One length returns, once, after 20 s."""
+    for second in range(num_rounds):
+        clock.now += 1
+        for length in (4, 16):
+            policies[0].saved(chain(f"{name}{second}/{length}:", length), 0)
+        if second >= 20:
+            policies[-1].saved(chain(f"{name}{second - 20}/{returning_length}:", 17), 0)
+        news = [policy.news(5) for policy in policies]
+        for policy in policies:
+            policy.hear(news, 600)
+
+
+def granted(policy, length):
+    return policy.saved(chain(f"new at {random.random()}:", length), 0).seconds[-1]
+
+
+@pytest.mark.parametrize(("returning", "other"), [(4, 16), (16, 4)])
+def test_it_keeps_whichever_kind_returns_until_it_does(returning, other):
+    policy = make_policy("adaptive", clock := Clock())
+    assert granted(policy, returning) == 0
+    teach([policy], clock, returning)
+    assert granted(policy, other) < 5 < 20 <= granted(policy, returning) < 40
+
+
+def test_a_shard_learns_from_reuse_that_only_its_peer_saw():
+    clock = Clock()
+    policies = [make_policy("adaptive", clock) for _ in range(2)]
+    teach(policies, clock, 4)
+    assert all(granted(each, 16) < 20 <= granted(each, 4) for each in policies)
+
+
+def test_it_forgets_traffic_that_has_ended():
+    policy = make_policy("adaptive", clock := Clock())
+    teach([policy], clock, 4)
+    teach([policy], clock, 16, "later", num_rounds=2500)
+    assert granted(policy, 4) < 20 <= granted(policy, 16)
+
+
+@pytest.mark.parametrize("news", [b"", b"short", b"\xff" * 16, b"\xff" * (16 + 19 * 600)])
+def test_unreadable_news_teaches_nothing(news):
+    policy = make_policy("adaptive", Clock())
+    policy.hear([news], 100)
+    assert granted(policy, 4) == 0
+
+
+def test_a_tail_never_outlives_its_prefix():
+    store, chance = learning_store(100, clock := Clock()), random.Random(0)
+    chains = [chain("root", 1)]
+    for number in range(600):
+        clock.now += chance.random()
+        parent = chance.choice([chains[0], *chains[-30:]])[:30]
+        chains.append(parent + chain(f"{number}:", chance.choice([1, 3, 12])))
+        save(store, chains[-1])
+        store.policy.hear([], 100)
+        for keys in chains[-30:]:
+            assert held(store, keys) == sorted(held(store, keys), reverse=True)
+    assert max(page.due_at for page in store.coldest(1000, 1000)) > clock.now
+    store.check_invariants()
+
+
+def test_reading_one_prefix_again_and_again_takes_no_memory():
+    store = new_store(64, Clock())
+    save(store, chain("cold", 4))
+    tracemalloc.start()
+    for number in range(2000):
+        save(store, chain("hot", 8) + chain(f"{number % 4}:", 1))
+    num_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert num_bytes < 50_000
+
+
+def test_an_unknown_policy_is_named():
+    with pytest.raises(ConfigError, match="adaptive or lru, not 'fifo'"):
+        make_policy("fifo", Clock())
