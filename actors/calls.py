@@ -33,14 +33,12 @@ def call(actor: Any, deadline: float, method: str, *arguments: object) -> Any:
     return result(getattr(actor, method).remote(*arguments), deadline - time.monotonic(), method)
 
 
-def call_inline(actor: Any, deadline: float, method: str, *arguments: object) -> Any:
-    """`call`, for a shard actor. A long prompt's keys go in pieces, since the object store is
-    several milliseconds slower, and may be full of other jobs' objects."""
+def call_peer(actor: Any, deadline: float, method: str, *arguments: object) -> Any:
+    """Makes one of `PeerApi`'s calls on a shard actor. A long prompt's keys go in pieces, since the
+    object store is several milliseconds slower, and may be full of other jobs' objects."""
     packed = pickle.dumps(arguments)
-    if len(packed) <= _INLINE_BYTES:
-        return call(actor, deadline, method, *arguments)
     pieces = (packed[at : at + _INLINE_BYTES] for at in range(0, len(packed), _INLINE_BYTES))
-    return result(actor.in_pieces.remote(method, *pieces), deadline - time.monotonic(), method)
+    return result(actor.peer_call.remote(method, *pieces), deadline - time.monotonic(), method)
 
 
 class NoSuchActorError(UnavailableError):

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from kvcluster.background import Loop
 from kvcluster.metrics import catalogue
-from kvcluster.shard.metrics import describe_ranks, readings, status_line
+from kvcluster.shard.metrics import describe_ranks, metric_values, status_line
 from kvcluster.shard.shard import Shard
 from kvcluster_actors.exporter import Exporter
 
@@ -53,7 +53,9 @@ class ShardMonitor:
         record = self._shard.describe()
         if record.stats is None:
             return
-        values = readings(record.stats, len(record.ranks)) | self._shard.engine_counts.snapshot()
+        values = (
+            metric_values(record.stats, len(record.ranks)) | self._shard.engine_counts.snapshot()
+        )
         self._exporter.export(values)
         for transport, seconds in self._shard.take_transfer_times():
             self._exporter.observe((catalogue.TRANSFER_SECONDS, (transport,)), seconds)

@@ -13,14 +13,12 @@ import ray
 
 from kvcluster.config.schema import Config
 from kvcluster.errors import UnavailableError
-from kvcluster.protocol.commands import Pin
-from kvcluster.protocol.engine import Offer, PeerApi, Taken
+from kvcluster.protocol.peer import PeerApi
 from kvcluster.protocol.records import Geometry, Placement, ShardRecord
 from kvcluster.rpc.calls import proxy
 from kvcluster.shard.shard import Shard
 from kvcluster.store.invalidation import Fences, Selector
-from kvcluster.store.spilling import Spill
-from kvcluster_actors.calls import call, call_inline, find_actor
+from kvcluster_actors.calls import call, call_peer, find_actor
 from kvcluster_actors.monitors import ShardMonitor
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
 from kvcluster_actors.release import Release
@@ -94,52 +92,12 @@ class ShardActor:
         shard = self._shard
         return shard.invalidate(selector, token, hold_s) if shard else 0
 
-    def offer(
-        self, incarnation: bytes, keys: list[bytes], wanted: list[int], is_use: bool = True
-    ) -> Offer:
-        return self._peer_api().offer(incarnation, keys, wanted, is_use)
-
-    def confirm(self, incarnation: bytes, keys: list[bytes]) -> list[bool]:
-        return self._peer_api().confirm(incarnation, keys)
-
-    def settle(self, ticket: bytes) -> bool:
-        return self._peer_api().settle(ticket)
-
-    def stored(self, incarnation: bytes, keys: list[bytes]) -> None:
-        self._peer_api().stored(incarnation, keys)
-
-    def report(self) -> bytes:
-        return self._peer_api().report()
-
-    def take(self, giver: ShardRecord, spill: Spill, pin: Pin | None) -> Taken:
-        return self._peer_api().take(giver, spill, pin)
-
-    def decide(self, worker: str, num_ranks: int, prompt: bytes, pulls: bool) -> bool:
-        return self._peer_api().decide(worker, num_ranks, prompt, pulls)
-
-    def nccl_claim(self, token: bytes, caller: bytes) -> bytes | None:
-        return self._peer_api().nccl_claim(token, caller)
-
-    def nccl_unclaim(self, token: bytes) -> None:
-        self._peer_api().nccl_unclaim(token)
-
-    def nccl_join(self, token: bytes, caller: bytes, unique_id: bytes) -> bool:
-        return self._peer_api().nccl_join(token, caller, unique_id)
-
-    def nccl_send(
-        self, token: bytes, caller: bytes, ticket: bytes, runs: list[int], timeout_s: float
-    ) -> list[int]:
-        return self._peer_api().nccl_send(token, caller, ticket, runs, timeout_s)
-
-    def in_pieces(self, method: str, *pieces: bytes) -> Any:
-        """See `call_inline`. Ray, which carried them, unpickles any other call's arguments too."""
-        return getattr(self._peer_api(), method)(*pickle.loads(b"".join(pieces)))
-
-    def _peer_api(self) -> PeerApi:
+    def peer_call(self, method: str, *pieces: bytes) -> Any:
+        """Answers one of `PeerApi`'s calls. Its arguments come pickled, as Ray's own would."""
         shard = self._shard
         if shard is None:
             raise UnavailableError(f"{self._placement.name} has not started")
-        return shard.peer_api
+        return getattr(shard.peer_api, method)(*pickle.loads(b"".join(pieces)))
 
     def _find_peer(self, shard: ShardRecord, deadline: float) -> PeerApi:
         # Kept with the incarnation, since a replaced actor has the old name but a new handle.
@@ -148,7 +106,7 @@ class ShardActor:
             namespace = namespace_of(self._config.name)
             actor = find_actor(shard.placement.actor_name, namespace, deadline)
             found = self._peers[shard.name] = shard.incarnation, actor
-        return proxy(PeerApi, partial(call_inline, found[1], deadline))
+        return proxy(PeerApi, partial(call_peer, found[1], deadline))
 
     def _agree(self, proposed: Geometry) -> Geometry:
         deadline = time.monotonic() + self._config.timeouts.pull_s

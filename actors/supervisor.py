@@ -11,11 +11,12 @@ from kvcluster.background import Loop
 from kvcluster.config.schema import Config
 from kvcluster.errors import KVClusterError, UnavailableError, one_line
 from kvcluster.pool.geometry import PoolGeometry
-from kvcluster.protocol.engine import ControlApi
-from kvcluster.protocol.records import PROTOCOL_VERSION, Geometry, Placement
+from kvcluster.protocol.control import ControlApi
+from kvcluster.protocol.records import Geometry, Placement
+from kvcluster.protocol.version import PROTOCOL_VERSION
 from kvcluster.rpc.calls import serve
 from kvcluster.rpc.sockets import Acceptor
-from kvcluster.shard.contents import host_geometry
+from kvcluster.shard.media import host_geometry
 from kvcluster.shard.placement import Node, number_nodes, place, select_nodes
 from kvcluster.store.invalidation import Selector
 from kvcluster_actors.calls import find_actor, result

@@ -68,7 +68,9 @@ def bytes_per_page(url: str, num_pages: int, num_blocks: int) -> list[float]:
         samples = []
         for _ in range(_TURNOVERS):
             _save_new_prompts(worker, -(-num_pages // num_blocks), num_blocks)
-            samples.append((_traced_bytes() - fixed) / len(shard.contents.stores[0]))
+            with shard.contents as store:
+                num_stored = store.use()[0].num_pages
+            samples.append((_traced_bytes() - fixed) / num_stored)
         return samples
 
 

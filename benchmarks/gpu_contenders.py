@@ -8,17 +8,17 @@ from benchmarks.paged_engine import Engine, Prompt, wait
 from benchmarks.race import BenchmarkError, Contender
 from benchmarks.shapes import BLOCK_SIZE, VOCAB_SIZE, Shape
 from kvcluster import Cluster, PagedKV, Request
-from kvcluster.copy.engine_copy import copy_pages, current_gpu
+from kvcluster.copy.engine_copy import copy_pages
 from kvcluster.memory.device import DeviceMemory
 from kvcluster.memory.host import HostMemory
 
 
 def page_kernel(source: Engine, target: Engine, shape: Shape) -> Contender:
     """One launch, from every other page of a pool into the target's scattered blocks."""
-    num_bytes, gpu = 2 * len(source.ids) * shape.page_bytes, current_gpu()
+    num_bytes = 2 * len(source.ids) * shape.page_bytes
     memory = (
-        DeviceMemory.allocate(num_bytes, gpu, link_bytes=0)
-        if gpu and source.cache.is_cuda
+        DeviceMemory.allocate(num_bytes, source.cache.get_device())
+        if source.cache.is_cuda
         else HostMemory.allocate(num_bytes)
     )
     offsets = range(0, num_bytes, 2 * shape.page_bytes)

@@ -21,8 +21,8 @@ from kvcluster.cli.main import Json
 from kvcluster.config.sizes import parse_size
 from kvcluster.pool.allocator import Allocator
 from kvcluster.pool.geometry import PoolGeometry
-from kvcluster.store.records import LeaseId
-from kvcluster.store.store import Store
+from kvcluster.store.leases import LeaseId
+from kvcluster.store.tiered_store import TieredStore
 
 _ATTENTION_SHARES = [n / 10 for n in range(1, 10)]
 _PROMPT_BLOCKS = (40, 900, 200, 500)
@@ -90,24 +90,25 @@ class _FullPool:
         page_bytes = [spec.page_size(BLOCK_SIZE) * spec.entry_bytes for spec in THREE_BANDS]
         sizes = [page_bytes[key[0]] for chain in self.chains for key in chain]
         geometry = PoolGeometry.of(THREE_BANDS, num_pages * sum(sizes) // len(sizes), BLOCK_SIZE)
-        self._store = Store(Allocator(geometry), lambda: 0.0)
-        while not self._store.num_evictions:
+        self._store = TieredStore([Allocator(geometry)], lambda: 0.0)
+        while not self._store.use()[0].num_evictions:
             self.prepare()
             self.save()
 
     def prepare(self) -> None:
-        self._store.drain_changes()
-        self._evictions_before = self._store.num_evictions
+        self._store.drain_events()
+        self._evictions_before = self._store.use()[0].num_evictions
         self.chains = self._new_chains()
 
     def save(self) -> None:
         lease = LeaseId(b"engine", 0)
         for chain in self.chains:
-            self._store.reserve(lease, chain, ORIGIN)
+            self._store.begin_save(lease, chain, ORIGIN)
             self._store.commit(lease)
+            self._store.release(lease)
 
     def has_saved_and_evicted(self) -> bool:
-        has_evicted = self._store.num_evictions > self._evictions_before
+        has_evicted = self._store.use()[0].num_evictions > self._evictions_before
         return has_evicted and all(self._store.has(self.chains[-1]))
 
     def _new_chains(self) -> list[list[bytes]]:

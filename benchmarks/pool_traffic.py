@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from kvcluster.pool.allocator import Allocator, Handle
 from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.specs import MambaSpec, MHASpec, Spec, StateShape
-from kvcluster.store.records import LeaseId, Origin
-from kvcluster.store.store import Store
+from kvcluster.store.leases import LeaseId
+from kvcluster.store.records import Origin
+from kvcluster.store.tiered_store import TieredStore
 
 BLOCK_SIZE = 16
 NUM_LEASES = 4
@@ -109,7 +110,7 @@ class Server:
                 for band, share in zip(geometry.bands, shares, strict=True)
             ]
         self._allocators = [_WatchedAllocator(part, self) for part in parts]
-        self._stores = [Store(allocator, lambda: 0.0) for allocator in self._allocators]
+        self._stores = [TieredStore([allocator], lambda: 0.0) for allocator in self._allocators]
 
     def serve(self, prompts: Sequence[Prompt]) -> Outcome:
         in_flight: deque[LeaseId] = deque()
@@ -125,10 +126,11 @@ class Server:
             for store, keys in zip(self._stores, chains, strict=True):
                 self.is_evicting = False
                 if is_hit:
-                    store.pin(lease, keys, ttl_s=1)
+                    store.begin_read(lease, keys, ttl_s=1)
                 else:
-                    store.reserve(lease, keys, ORIGIN)
-                    store.fill(lease)
+                    store.begin_save(lease, keys, ORIGIN)
+                    store.commit(lease)
+                store.drain_events()
             in_flight.append(lease)
             if len(in_flight) == NUM_LEASES:
                 oldest = in_flight.popleft()

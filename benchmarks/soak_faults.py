@@ -17,9 +17,10 @@ from kvcluster import Cluster, KVClusterError
 from kvcluster.config.schema import Timeouts
 from kvcluster.index.opening import open_index
 from kvcluster.memory.host import HostMemory
-from kvcluster.memory.mapping import MappedPool
+from kvcluster.memory.mapping import MediaConnection
 from kvcluster.protocol.records import ShardRecord
 from kvcluster.rpc.sockets import connect_local, peer_pid
+from kvcluster.store.records import POOL
 
 RECOVERY_LIMIT_S = 60.0
 _FIRST_PROBE = 1_000_000  # past every conversation of the clients'
@@ -154,9 +155,9 @@ class Faults:
 
     def corrupt(self) -> None:
         """Changes a byte of every page at rest, where no checksum covers it."""
-        pool = MappedPool(self._shards[0].socket, 5, prefault=False)
-        assert isinstance(pool.memory, HostMemory)
-        pool.memory.array[::PAGE_BYTES] += 1
+        pool = MediaConnection(self._shards[0].socket, 5).map(POOL, prefault=False)
+        assert isinstance(pool, HostMemory)
+        pool.array[::PAGE_BYTES] += 1
 
     def _some_shard(self) -> psutil.Process:
         return listening_on(self._rng.choice(self._shards[1:]).socket)

@@ -12,11 +12,12 @@ from kvcluster.client.cluster import Cluster
 from kvcluster.config.files import load_config
 from kvcluster.deploy.resolving import resolve_geometry
 from kvcluster.errors import UnavailableError
-from kvcluster.protocol.engine import PeerApi
+from kvcluster.protocol.peer import PeerApi
 from kvcluster.protocol.records import Placement
 from kvcluster.rpc.calls import proxy
 from kvcluster.shard.shard import Shard
 from tests.builders import TINY_PAGE_BYTES, eventually, tiny_model
+from tests.store.invariants import check_store
 
 
 class InProcessCluster(Cluster):
@@ -79,15 +80,19 @@ class InProcessCluster(Cluster):
 
     def stop(self, node):
         shard = self.shards.pop(node)
-        for store in shard.contents.stores:
-            with shard.contents:
-                store.check_invariants()
+        if shard.contents.geometry:
+            with shard.contents as store:
+                check_store(store)
         shard.close()
 
     def leases(self, node):
-        contents = self.shards[node].contents
-        with contents:
-            return sum(store.num_leases for store in contents.stores)
+        with self.shards[node].contents as store:
+            return store.num_leases
+
+    def tiers(self, node):
+        """Each tier's `TierUse`."""
+        with self.shards[node].contents as store:
+            return store.use()
 
     def counters(self, node):
         return self.shards[node].describe().stats.counters
@@ -96,7 +101,7 @@ class InProcessCluster(Cluster):
         return proxy(PeerApi, partial(self._call, record.placement.node))
 
     def _call(self, node, method, *arguments):
-        if method != "report":  # every heartbeat brings some, at no exact point
+        if method != "gossip":  # every heartbeat brings some, at no exact point
             self.before_peer_call(method, *arguments)
         if node not in self.shards:
             raise UnavailableError("the actor is dead")

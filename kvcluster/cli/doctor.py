@@ -133,7 +133,7 @@ def _shards(config: Config, shards: list[ShardRecord]) -> Iterator[Finding]:
         if failures := [f"{n} {k}" for k, n in counters.items() if k.startswith("failed_pulls.")]:
             detail = f"since it started: {', '.join(failures)}"
             yield Finding("link", shard.name, "warn", detail, "its log names the peer and cause")
-        is_on_tcp = counters["pulled_bytes.tcp"] > _MOSTLY_TCP_BYTES and not config.pool.host_size
+        is_on_tcp = counters["pulled_bytes.tcp"] > _MOSTLY_TCP_BYTES
         wants_nccl = shard.placement.gpu and config.transfer.nccl
         if wants_nccl and is_on_tcp and not counters["pulled_bytes.nccl"]:
             fix = "set NCCL_SOCKET_IFNAME, and NCCL_DEBUG=INFO to see why, before `ray start`"

@@ -7,12 +7,13 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from kvcluster.config.schema import PoolConfig, TransferConfig
+from kvcluster.config.schema import Config, PoolConfig, TransferConfig
 from kvcluster.config.sizes import format_size, parse_size
 from kvcluster.errors import ConfigError
 from kvcluster.model.groups import LayerGroup
 from kvcluster.model.spec import ModelSpec
 from kvcluster.pool.parts import window_blocks
+from kvcluster.shard.media import gpu_transfer_bytes
 from kvcluster.transport.nccl.cupy_fabric import LINK_BYTES
 
 CONTEXT_BYTES = 768 << 20
@@ -102,7 +103,8 @@ def _num_entries(group: LayerGroup, num_blocks: int, block_size: int) -> int:
 
 def _footprint(pool_bytes: int, gpu_bytes: int) -> dict[str, Any]:
     num_links = TransferConfig().max_nccl_links
-    shard_bytes = pool_bytes + CONTEXT_BYTES + num_links * LINK_BYTES
+    transfer_bytes = gpu_transfer_bytes(Config(pool=PoolConfig(size=pool_bytes)))
+    shard_bytes = pool_bytes + CONTEXT_BYTES + transfer_bytes
     # vLLM compares its claim with what is free once its own context exists.
     percent = 100 * (gpu_bytes - shard_bytes - CONTEXT_BYTES) // gpu_bytes
     if percent < 1:
@@ -116,6 +118,7 @@ def _footprint(pool_bytes: int, gpu_bytes: int) -> dict[str, Any]:
         "estimated_context_bytes": CONTEXT_BYTES,
         "nccl_links": num_links,
         "estimated_links_bytes": num_links * LINK_BYTES,
+        "buffer_bytes": transfer_bytes - num_links * LINK_BYTES,
         "estimated_shard_bytes": shard_bytes,
         "vllm_memory_fraction": percent / 100,
     }
@@ -163,6 +166,7 @@ def _show_footprint(gpu: dict[str, Any], pool_bytes: int) -> None:
         ("Pool", pool_bytes),
         ("CUDA context (estimate)", gpu["estimated_context_bytes"]),
         (f"{gpu['nccl_links']} NCCL links (estimate)", gpu["estimated_links_bytes"]),
+        ("Window and NCCL ring", gpu["buffer_bytes"]),
         ("Total (estimate)", gpu["estimated_shard_bytes"]),
     ):
         print(f"  {label:<26}{format_size(num_bytes):>10}")

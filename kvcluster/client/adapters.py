@@ -63,6 +63,10 @@ class WorkerControls:
         `prompt_tokens` and its other misses through `add_counts`."""
         self._worker._reporter.sees_every_request = False
 
+    def publish_in_background(self) -> None:
+        """From now on a save does not wait for the index, so a lookup may see it a little later."""
+        self._worker._awaits_index = False
+
     def add_counts(self, counts: Mapping[str, int]) -> None:
         """Adds to the cluster's metrics. Only rank 0's counts are taken."""
         self._worker._reporter.add(counts)

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from kvcluster.copy.engine_copy import current_gpu
+from kvcluster.copy.torch_cuda import current_gpu
 from kvcluster.errors import DeploymentError
 from kvcluster.index.directory import Directory
 from kvcluster.protocol.records import ShardRecord

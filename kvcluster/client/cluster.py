@@ -23,7 +23,7 @@ from kvcluster.keys.parallel import Rank
 from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
 from kvcluster.model.spec import ModelSpec
-from kvcluster.protocol.engine import ControlApi
+from kvcluster.protocol.control import ControlApi
 from kvcluster.store.invalidation import Selector, name_digest
 
 if TYPE_CHECKING:

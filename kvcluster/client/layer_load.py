@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from kvcluster.copy.engine_copy import side_stream
+from kvcluster.copy.torch_cuda import mark, side_stream
 from kvcluster.errors import MismatchError
 
 
@@ -19,8 +19,9 @@ class LayerLoad:
         self._changed = threading.Condition()
         self._num_landed = 0
         self._has_ended = False
+        stream = side_stream(gpu, after=mark(gpu))
         self._thread = threading.Thread(
-            target=self._run, args=(side_stream(gpu), land), name="kvcluster-layers", daemon=True
+            target=self._run, args=(stream, land), name="kvcluster-layers", daemon=True
         )
         self._thread.start()
 

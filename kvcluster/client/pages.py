@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from kvcluster.client.session import Session
 from kvcluster.copy import engine_copy
 from kvcluster.errors import KVClusterError, MismatchError, one_line
 from kvcluster.memory.extents import PageShape
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Port:
+class RankContext:
     layout: RankLayout
     span: int
     """The request's tokens in a block: a page's, times the width of context parallelism."""
@@ -33,10 +34,11 @@ class Port:
 
 @dataclass(frozen=True)
 class Copy:
-    """Block `ids[i]` of the planes goes with the part's page at `offsets[i]`."""
+    """Block `ids[i]` of the planes goes with the part's page at `offsets[i]` of that tier."""
 
     part: Part
     planes: Sequence[torch.Tensor]
+    tier: int
     offsets: Sequence[int]
     ids: Sequence[int]
 
@@ -45,9 +47,12 @@ class Copy:
         planes = [tensor for tensor, plane in pairs if plane.layer == layer]
         return replace(self, part=self.part.of_layer(layer), planes=planes)
 
-    def run(self, memory: engine_copy.Reachable, *, to_pool: bool) -> None:
+    def run(self, session: Session, gpu: int | None, *, to_pool: bool) -> None:
         if self.planes:
-            page = PageShape(self.part.page_bytes, self.part.starts)
+            memory, page = (
+                session.media[self.tier],
+                PageShape(self.part.page_bytes, self.part.starts),
+            )
             engine_copy.copy_pages(
-                memory, self.planes, self.offsets, self.ids, to_pool=to_pool, page=page
+                memory, self.planes, self.offsets, self.ids, to_pool=to_pool, page=page, gpu=gpu
             )

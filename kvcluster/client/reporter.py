@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Mapping
 
 from kvcluster.background import Loop
-from kvcluster.client.hit import Hit
+from kvcluster.client.load import Load
 from kvcluster.client.session import SessionKeeper
 from kvcluster.errors import KVClusterError
 from kvcluster.keys.hasher import BlockHashes
 from kvcluster.metrics.counters import Counters
 from kvcluster.pool.parts import RankLayout
 from kvcluster.protocol.engine import Held
+from kvcluster.store.hits import needed
 
 
 class MetricsReporter:
@@ -47,12 +48,14 @@ class MetricsReporter:
     def note_uncacheable(self, reason: str) -> None:
         self.add({"requests": int(self.sees_every_request), f"uncacheable.{reason}": 1})
 
-    def note_load(self, hashes: BlockHashes, held: Held, hit: Hit, failure: str | None) -> None:
-        """Once the hold has ended. One whose hit was never read is no request's answer."""
-        if hit._copied_tokens is not None:
-            self.add(self._by_source(held, hit.tokens, hit._copied_tokens))
-        elif reason := hit._failure or (not hit.tokens and (failure or _why_nothing(hashes, held))):
-            self.add({f"misses.{reason}": 1})
+    def note_load(self, hashes: BlockHashes, load: Load, failure: str | None) -> None:
+        """Call it once the load is closed. One whose hit was never read is no request's answer."""
+        if load.copied_tokens is not None:
+            self.add(self._by_source(load, load.copied_tokens))
+        elif load.failure:
+            self.add({f"misses.{load.failure}": 1})
+        elif not load.held.num_blocks:
+            self.add({f"misses.{failure or _why_nothing(hashes, load.held)}": 1})
         else:
             return
         if self.sees_every_request:
@@ -62,13 +65,13 @@ class MetricsReporter:
         self._loop.close()
         self._report()
 
-    def _by_source(self, held: Held, held_tokens: int, copied_tokens: int) -> dict[str, int]:
+    def _by_source(self, load: Load, copied_tokens: int) -> dict[str, int]:
         """Shares the tokens out as the hit's bytes were."""
-        rows = zip(self._layout.parts, held.offsets, strict=True)
-        hit_bytes = sum(part.page_bytes * len(offsets) for part, offsets in rows) or 1
-        counts, left = {}, copied_tokens
-        for source, num_bytes in held.pulled_bytes.items():
-            counts[f"hit_tokens.{source}"] = share = min(held_tokens * num_bytes // hit_bytes, left)
+        blocks = load.held.num_blocks
+        sizes = (part.page_bytes * len(needed(part.tail, blocks)) for part in self._layout.parts)
+        hit_bytes, counts, left = sum(sizes) or 1, {}, copied_tokens
+        for source, num_bytes in load.pulled_bytes.items():
+            counts[f"hit_tokens.{source}"] = share = min(load.tokens * num_bytes // hit_bytes, left)
             left -= share
         return counts | {"hit_tokens.local": left}
 

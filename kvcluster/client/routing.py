@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -17,10 +16,10 @@ from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
 from kvcluster.protocol.records import Profile
 from kvcluster.routing.cost import Candidate, Prefix
+from kvcluster.routing.pull_cost import MIN_TIMED_BYTES, Missing, PullCost, Puller, pull_cost
 from kvcluster.routing.recent import sample_blocks
 from kvcluster.routing.router import Router
 from kvcluster.routing.speeds import Speeds, levelled
-from kvcluster.shard.link_speeds import MIN_TIMED_BYTES, pull_seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,20 +146,9 @@ def _with_holdings(
     in_pool = found.hit(lambda entry: entry.incarnation in own and entry.tier != TierKind.HOST)
     if home.pull == "never":
         hit = local
-    # Ranks pull side by side, so the slowest sets the time.
-    seconds, num_bytes = 0.0, 0
-    for shard, rank in worker.ranks if hit > local else ():
-        pieces: Counter[frozenset[bytes]] = Counter()
-        for tag in rank.slice_tags:
-            for blocks, entries in found.needs(hit, tag):
-                if own.isdisjoint(owners := frozenset(each.incarnation for each in entries)):
-                    pieces[owners] += len(blocks) * page_bytes[group_of(tag)]
-        owned = (
-            (piece, [members.shards[each] for each in owners if each in members.shards])
-            for owners, piece in pieces.items()
-        )
-        cost = pull_seconds(members.shards[shard].link_speeds, owned), pieces.total()
-        seconds, num_bytes = max((seconds, num_bytes), cost)
+    seconds, num_bytes = (
+        _pull_cost(members, worker, found, hit, page_bytes) if hit > local else (0, 0)
+    )
     speeds = candidate.speeds
     if num_bytes:
         num_tokens = (hit - local) * size
@@ -182,6 +170,20 @@ def _with_holdings(
         bytes_per_token=bytes_per_token,
         speeds=speeds,
     )
+
+
+def _pull_cost(
+    members: Members, worker: WorkerRecord, found: Found, hit: int, page_bytes: Sequence[int]
+) -> PullCost:
+    own = {shard for shard, _ in worker.ranks}
+    missing = [
+        Missing(tag, len(blocks) * page_bytes[group_of(tag)], holders)
+        for tag in found.tails
+        for blocks, entries in found.needs(hit, tag)
+        if own.isdisjoint(holders := frozenset(entry.incarnation for entry in entries))
+    ]
+    ranks = (Puller(rank.slice_tags, members.shards[at].link_speeds) for at, rank in worker.ranks)
+    return pull_cost(missing, ranks, members.link_names)
 
 
 def _eligible(members: Members, names: frozenset[str] | None) -> list[WorkerRecord]:

@@ -1,6 +1,8 @@
 """Which of an engine's blocks a save stores."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
 
 from kvcluster.copy.paged import Blocks
 from kvcluster.pool.parts import Part
@@ -27,22 +29,49 @@ class SavePlan:
             for part, source in zip(parts, sources, strict=True)
         ]
         self.pages = sorted(
-            (block, row)
-            for row, (part, blocks) in enumerate(zip(parts, self._chosen, strict=True))
-            for block in blocks
-            if block % part.replica[1] == part.replica[0]
+            block * len(parts) + number
+            for number, (part, blocks) in enumerate(zip(parts, self._chosen, strict=True))
+            for block in _own_share(part, blocks)
         )
-        """This rank's to store, as (block, part). Other ranks store the rest of shared slices."""
+        """This rank's to store, each as its block times the number of parts, plus its part's
+        number. Other ranks store the rest of shared slices."""
+
+    def stops(self) -> list[int] | None:
+        """Returns the numbers of first `pages` that make a loadable prefix. None means all."""
+        tails = [part.tail for part in self._parts]
+        if tails == [None]:
+            return None
+        is_resumable = np.ones(self._num_blocks, bool)  # at the end of each block
+        for present, tail in zip(self._table(len(self.pages)), tails, strict=True):
+            gaps = np.cumsum([0, *np.logical_not(present)])
+            first = np.maximum(np.arange(1, len(gaps)) - (tail or len(gaps)), 0)
+            is_resumable &= gaps[1:] == gaps[first]
+        ends = (np.flatnonzero(is_resumable) + 1) * len(self._parts)
+        return list(np.searchsorted(self.pages, ends).tolist())
+
+    def num_blocks_in(self, pages: Iterable[int]) -> int:
+        return len({page // len(self._parts) for page in pages})
 
     def resumable_blocks(self, num_stored: int) -> int:
-        """The longest hit that this rank has done its share of, with so many `pages` stored."""
-        rows = [[False] * self._num_blocks for _ in self._parts]
-        for row, blocks in zip(rows, self._chosen, strict=True):
+        """Returns the longest hit that this rank has done its share of, with so many `pages`."""
+        tails = [part.tail for part in self._parts]
+        return longest_hit(self._table(num_stored), tails, self._num_blocks)
+
+    def _table(self, num_stored: int) -> list[list[bool]]:
+        """Says, by part and block, what is stored once the other ranks have done their shares."""
+        table = [[False] * self._num_blocks for _ in self._parts]
+        for present, blocks in zip(table, self._chosen, strict=True):
             for block in blocks:
-                row[block] = True
-        for block, part in self.pages[num_stored:]:
-            rows[part][block] = False
-        return longest_hit(rows, [part.tail for part in self._parts], self._num_blocks)
+                present[block] = True
+        for page in self.pages[num_stored:]:
+            block, number = divmod(page, len(self._parts))
+            table[number][block] = False
+        return table
+
+
+def _own_share(part: Part, blocks: Collection[int]) -> Collection[int]:
+    position, copies = part.replica
+    return blocks if copies == 1 else [block for block in blocks if block % copies == position]
 
 
 def _choose(

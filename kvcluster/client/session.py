@@ -6,16 +6,21 @@ import os
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from msgspec import msgpack
 
 from kvcluster.background import Loop
-from kvcluster.errors import ConfigError, KVClusterError, UnavailableError
-from kvcluster.memory.mapping import MappedPool
+from kvcluster.errors import ConfigError, KVClusterError, PoolError, UnavailableError
+from kvcluster.memory.device import DeviceMemory
+from kvcluster.memory.host import HostMemory
+from kvcluster.memory.mapping import MediaConnection, Shareable
+from kvcluster.memory.page_locks import prepare_in_background
 from kvcluster.memory.relay import Relay
-from kvcluster.protocol.engine import Attachment, EngineApi
+from kvcluster.protocol.engine import WINDOW, Attachment, EngineApi
 from kvcluster.protocol.records import ShardRecord
 from kvcluster.rpc.calls import Channel
+from kvcluster.store.records import POOL
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +29,13 @@ MAX_ATTACHMENT_BYTES = 1 << 20
 
 
 class Session:
-    """An attachment to one incarnation. Holding it keeps that incarnation's pool mapped."""
+    """An attachment to one incarnation. Holding it keeps that incarnation's media mapped."""
 
     def __init__(self, shard: ShardRecord, attachment: Attachment) -> None:
         timeouts = shard.read_timeouts()
-        self.pool = MappedPool(shard.socket, timeouts.call_s, prefault=True, or_relay=True)
-        self.id = self.pool.session
+        self.connection = MediaConnection(shard.socket, timeouts.call_s)
+        self.id = self.connection.session
+        self._shard = shard
         self.channel = Channel(shard.socket)
         self._timeouts = timeouts
         self._pid = os.getpid()
@@ -39,7 +45,7 @@ class Session:
         self._held: set[int] = set()
         self._next_lease = 0
         try:
-            self.slow_calls.attach(self.id, attachment)
+            self.media = {n: self._map(n) for n in self.slow_calls.attach(self.id, attachment)}
         except BaseException:
             self.channel.close()
             raise
@@ -60,6 +66,8 @@ class Session:
             number = self._next_lease
             self._next_lease += 1
             self._held.add(number)
+        if not number:
+            self._prepare_host_tier()
         try:
             yield number
         finally:
@@ -83,12 +91,38 @@ class Session:
             self.calls.detach(self.id)
         self.channel.close()
 
+    def _map(self, number: int) -> Shareable | Relay:
+        try:
+            return self.connection.map(number, prefault=number in (POOL, WINDOW))
+        except PoolError as error:
+            logger.warning(
+                "%s; %s will copy pages through its socket, which is slower",
+                str(error),
+                self._shard.socket,
+            )
+            return self.connection.relay(number)
+
+    def _prepare_host_tier(self) -> None:
+        """This waits for the first request, since page-locking could upset an engine that is
+        still capturing its CUDA graphs."""
+        pool = self.media[POOL]
+        for number, medium in self.media.items():
+            if number not in (POOL, WINDOW) and isinstance(medium, HostMemory):
+                prepare_in_background(
+                    medium, pool.ordinal if isinstance(pool, DeviceMemory) else None
+                )
+
     def _bind(self, timeout_s: float) -> EngineApi:
         if os.getpid() != self._pid:  # it would take and end its parent's leases
             raise UnavailableError("a worker does not survive a fork; attach in the child")
-        if isinstance(self.pool.memory, Relay) and self.pool.memory.is_broken:
+        if self.connection.is_broken:
             raise UnavailableError("this session has ended, since a copy through the shard failed")
         return self.channel.bind(EngineApi, timeout_s)
+
+
+class SessionLease(NamedTuple):
+    session: Session
+    number: int
 
 
 class SessionKeeper:
@@ -131,7 +165,7 @@ class SessionKeeper:
         logger.debug("cannot attach to %s yet: %s", self._shard.name, str(error))
 
     def _tend(self) -> None:
-        if self._session and not self._session.pool.is_alive():
+        if self._session and not self._session.connection.is_alive():
             logger.warning("%s has gone; requests miss until it is back", self._shard.name)
             self._drop()
         if self._session:

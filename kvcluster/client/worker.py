@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Self
 
-from kvcluster.client.hit import Hit, Lease
+from kvcluster.client.hit import Hit
 from kvcluster.client.identity import Identity
-from kvcluster.client.pages import Port
+from kvcluster.client.load import Load
+from kvcluster.client.pages import RankContext
 from kvcluster.client.prefill_reporter import PrefillReporter
 from kvcluster.client.reporter import MetricsReporter
 from kvcluster.client.save_plan import SavePlan
 from kvcluster.client.saving import Saving
-from kvcluster.client.session import SessionKeeper
+from kvcluster.client.session import SessionKeeper, SessionLease
 from kvcluster.copy.paged import EngineKV, Layers, PagedKV, empty_layers
 from kvcluster.errors import KVClusterError, MismatchError, RequestHashError
 from kvcluster.keys.hasher import BlockHasher, BlockHashes
@@ -40,6 +41,7 @@ class Worker:
         self.shard = shard.name
         self.block_size = identity.block_size
         self._interval = shard.boundary_interval
+        self._awaits_index = True
         self._counters = Counters()
         self._layout = RankLayout.of(identity.model, identity.block_size, identity.rank)
         attachment = identity.attachment(self._layout)
@@ -53,7 +55,9 @@ class Worker:
             if shard.placement.gpu in visible_gpus()
             else None
         )
-        self._port = Port(layout=self._layout, span=self._span, gpu=gpu, counters=self._counters)
+        self._context = RankContext(
+            layout=self._layout, span=self._span, gpu=gpu, counters=self._counters
+        )
         self._hasher = BlockHasher(self._namespace)
         self._sessions = SessionKeeper(shard, attachment)
         self._prefill = PrefillReporter(self._sessions)
@@ -90,7 +94,7 @@ class Worker:
         if engine.is_paged:  # the engine has chosen, by the blocks that it names
             boundaries = set(range(1, num_blocks + 1))
         saving = Saving(
-            self._port, SavePlan(self._layout.parts, sources, num_blocks, boundaries), position
+            self._context, SavePlan(self._layout.parts, sources, num_blocks, boundaries), position
         )
         with self._open(saving, self._chain(request, hashes, num_blocks, began_at)):
             saving._write_all(sources)
@@ -111,7 +115,7 @@ class Worker:
         # A state is worth nothing except at a block's end, which is where `position` must be.
         boundaries = [] if self._has_state and position % self.block_size else [num_blocks]
         saving = Saving(
-            self._port, SavePlan(self._layout.parts, None, num_blocks, boundaries), position
+            self._context, SavePlan(self._layout.parts, None, num_blocks, boundaries), position
         )
         with (
             self._open(saving, self._chain(request, hashes, num_blocks, began_at))
@@ -128,8 +132,8 @@ class Worker:
         engine = EngineKV(kv, self._layout)
         room = engine.room()
         max_tokens = None if room is None else room * self._span
-        with self._hold(request, max_tokens, may_be_agreed=False) as hit:
-            return hit._read(engine)
+        with self._hold(request, max_tokens, may_be_agreed=False) as (load, _):
+            return load.read(engine)
 
     @contextlib.contextmanager
     def hold(self, request: Request, *, max_tokens: int | None = None) -> Iterator[Hit]:
@@ -138,8 +142,8 @@ class Worker:
         A `max_tokens` on a block's end, short of the prompt's, is a length that was agreed on. It
         is pulled even if computing it would be sooner.
         """
-        with self._hold(request, max_tokens, may_be_agreed=True) as hit:
-            yield hit
+        with self._hold(request, max_tokens, may_be_agreed=True) as (load, boundaries):
+            yield Hit(self._context, load, boundaries)
 
     def report_prefill(self, tokens: int, seconds: float) -> None:
         """The engine computed so many prompt tokens in that time. It returns at once.
@@ -150,7 +154,7 @@ class Worker:
 
     def empty_kv(self, num_tokens: int) -> Layers:
         """Zeroed tensors for this rank's layers, on its shard's device, with room for so many."""
-        return empty_layers(self._layout, num_tokens, self._port.gpu)
+        return empty_layers(self._layout, num_tokens, self._context.gpu)
 
     def stats(self) -> dict[str, int]:
         """This worker's counters. One that is still zero is absent."""
@@ -171,7 +175,8 @@ class Worker:
     @contextlib.contextmanager
     def _hold(
         self, request: Request, max_tokens: int | None, *, may_be_agreed: bool
-    ) -> Iterator[Hit]:
+    ) -> Iterator[tuple[Load, list[int]]]:
+        """Gives the load, and the boundaries in blocks at which states are worth saving."""
         if max_tokens is not None and max_tokens < 0:
             raise MismatchError(f"max_tokens must not be negative, and is {max_tokens}")
         began_at = time.monotonic()
@@ -188,10 +193,10 @@ class Worker:
                     chain = replace(chain, is_agreed=True)
                 try:
                     session = self._sessions.current()
-                    lease = Lease(session, stack.enter_context(session.lease()))
-                    held = session.slow_calls.hold(session.id, lease.number, chain)
+                    lease = SessionLease(session, stack.enter_context(session.lease()))
+                    held = session.slow_calls.begin_load(session.id, lease.number, chain)
                 except KVClusterError as error:
-                    self._port.count_failure("failed_loads", error)
+                    self._context.count_failure("failed_loads", error)
                     failure = "shard"
             if held.failure:
                 self._counters.add(f"failed_pulls.{held.failure}")
@@ -199,11 +204,11 @@ class Worker:
             for transport, num_bytes in held.pulled_bytes.items():
                 self._counters.add(f"pulled_bytes.{transport}", num_bytes)
             boundaries = self._boundaries(hashes, held.shared_blocks) if hashes else []
-            hit = Hit(self._port, held, lease, boundaries)
+            load = Load(self._context, held, lease)
             if hashes:
-                stack.callback(self._reporter.note_load, hashes, held, hit, failure)
-            stack.callback(hit._close)
-            yield hit
+                stack.callback(self._reporter.note_load, hashes, load, failure)
+            stack.callback(load.close)
+            yield load, boundaries
 
     def _covered(
         self, engine: EngineKV, hashes: BlockHashes, tokens: int | None
@@ -239,9 +244,9 @@ class Worker:
     @contextlib.contextmanager
     def _open(self, saving: Saving, chain: Chain) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            saving._reserve(self._sessions, chain, stack)
+            saving._begin(self._sessions, chain, stack)
             yield
-            saving._commit()
+            saving._commit(self._awaits_index)
 
     def _hash(self, request: Request, *, is_load: bool = False) -> BlockHashes | None:
         try:

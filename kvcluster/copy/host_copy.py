@@ -1,7 +1,6 @@
 """Copies between host memory's pages and an engine's host tensors, or other pages."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
@@ -13,7 +12,7 @@ from kvcluster.copy import numpy_copy
 from kvcluster.copy.numpy_copy import Bytes
 from kvcluster.copy.planes import StridedBytes, page_table, plane_table
 from kvcluster.errors import PoolError
-from kvcluster.memory.extents import Extent, PageShape, joint_pieces
+from kvcluster.memory.extents import PageShape, joint_runs
 
 _STREAMED_BYTES = 2 << 20  # a smaller copy is better left in the cache, for its reader
 _THREAD_BYTES = 4 << 20  # which pays for starting one
@@ -58,23 +57,23 @@ def copy_pages(
         numpy_copy.copy_pages(pool, planes, pages, to_pool, page)
 
 
-def copy_extents(
-    to: Bytes, destination: Sequence[Extent], origin: Bytes, source: Sequence[Extent]
+def copy_slots(
+    to: Bytes, destination: Sequence[int], origin: Bytes, source: Sequence[int], page_bytes: int
 ) -> None:
-    """No destination may overlap a source."""
+    """Copies pages between two buffers, or within one. No destination may overlap a source."""
     if not _compiled:
-        for (start, size), (target, _) in joint_pieces(source, destination):
+        runs = joint_runs(source, destination, page_bytes)
+        for (start, size), (target, _) in zip(*runs, strict=True):
             to[target : target + size] = origin[start : start + size]
         return
-    by_size: defaultdict[int, list[int]] = defaultdict(list)
-    for (target, _), (start, size) in zip(destination, source, strict=True):
-        by_size[size] += target, start
-    for size, pairs in by_size.items():
-        # To the copy, the source is a tensor that has a block at every byte.
-        plane = StridedBytes(origin.ctypes.data, (len(origin) - size + 1, 1, 1, size), (1, 0, 0))
-        pages = np.array(pairs, np.int64).reshape(-1, 2)
-        _require_within(len(to), [plane], PageShape(size, [0]), pages)
-        _run(_compiled, to, [plane], [0], pages, to_pool=True)
+    # To the copy, the source is a tensor that has a block at every byte.
+    shape = len(origin) - page_bytes + 1, 1, 1, page_bytes
+    plane, pages = (
+        StridedBytes(origin.ctypes.data, shape, (1, 0, 0)),
+        page_table(destination, source),
+    )
+    _require_within(len(to), [plane], PageShape(page_bytes, [0]), pages)
+    _run(_compiled, to, [plane], [0], pages, to_pool=True)
 
 
 def _strided(plane: Bytes) -> StridedBytes:

@@ -58,8 +58,8 @@ __device__ u64 mix(u64 x) {
 }
 
 // Adds to sums[page], which starts at zero, a term for each word that depends on the word, its
-// position and the page's seed. `pages` holds each page's offset, size and seed. A page starts
-// at a multiple of its size, so both ends of a link choose the same word size.
+// position and the page's seed. `pages` holds each page's offset, size and seed. A page whose
+// size is a multiple of 8 starts at one, so both ends of a link choose the same word size.
 extern "C" __global__ void checksum_pages(const char* pool, const u64* pages, u64* sums) {
   const u64* fields = pages + 3 * (u64)blockIdx.x;
   const unsigned char* page = (const unsigned char*)pool + fields[0];

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from kvcluster.copy.planes import StridedBytes, page_table, plane_table
-from kvcluster.memory.device import import_cupy
-from kvcluster.memory.extents import Extent, PageShape
+from kvcluster.memory.cuda import import_cupy
+from kvcluster.memory.extents import PageShape
 
 SOURCE = files("kvcluster.copy").joinpath("kernels.cu").read_text()
 THREADS = 256
@@ -50,10 +50,10 @@ def key_seed(key: bytes) -> int:
     return xxh3_64_intdigest(key)
 
 
-def checksum_launch(keys: Sequence[bytes], pages: Sequence[Extent]) -> Launch:
-    rows = [(*page, key_seed(key)) for key, page in zip(keys, pages, strict=True)]
-    blocks_per_page = min(max(page.size for page in pages) // _CHECKSUM_BYTES_PER_BLOCK + 1, 64)
-    return Launch("checksum_pages", (len(pages), blocks_per_page), np.array(rows, np.uint64))
+def checksum_launch(keys: Sequence[bytes], offsets: Sequence[int], page_bytes: int) -> Launch:
+    rows = [(at, page_bytes, key_seed(key)) for key, at in zip(keys, offsets, strict=True)]
+    blocks_per_page = min(page_bytes // _CHECKSUM_BYTES_PER_BLOCK + 1, 64)
+    return Launch("checksum_pages", (len(rows), blocks_per_page), np.array(rows, np.uint64))
 
 
 @cache

@@ -19,6 +19,7 @@ def copy_pages(
     """`pages` is a `page_table`."""
     sizes = [plane[0].size for plane in planes]
     page_bytes, starts = page
+    pool = pool[pages[0, 0] % page_bytes :]  # a window's pages start at its slots, not at 0
     table = pool[: len(pool) // page_bytes * page_bytes].reshape(-1, page_bytes)
     stored = [
         table[:, start : start + size].reshape(-1, *plane.shape[1:])

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from kvcluster.copy import torch_cuda
 from kvcluster.errors import MismatchError
 from kvcluster.pool.parts import Part, RankLayout
 from kvcluster.pool.specs import Plane
@@ -41,10 +42,14 @@ class Blocks:
     def has(self, block: int) -> bool:
         return block < len(self.ids) and self.ids[block] is not None
 
-    def place(self, block: int) -> int:
-        found = self.ids[block] if block < len(self.ids) else None
-        if found is None:
-            raise MismatchError(f"kv has no block {block}")
+    def places(self, blocks: Sequence[int]) -> list[int]:
+        """Returns the places of these blocks, which ascend."""
+        ids = self.ids if not blocks or blocks[-1] < len(self.ids) else ()
+        found = [
+            place for place in map(ids.__getitem__, blocks if ids else ()) if place is not None
+        ]
+        if len(found) < len(blocks):
+            raise MismatchError(f"kv has no block {next(n for n in blocks if not self.has(n))}")
         return found
 
 
@@ -141,9 +146,8 @@ def empty_layers(
             length = min(length, part.tail * layout.block_size)
         for plane in part.planes:
             shape = plane.shape if part.kind == "state" else (length, *plane.shape)
-            device = "cpu" if gpu is None else f"cuda:{gpu}"
             layers[plane.layer] += (
-                torch.zeros(shape, dtype=getattr(torch, plane.dtype), device=device),
+                torch_cuda.empty(shape, getattr(torch, plane.dtype), gpu).zero_(),
             )
     return layers
 

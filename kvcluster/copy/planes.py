@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kvcluster.memory.extents import Extent, PageShape, joint_runs
+
 _PLANE_FIELDS = 8
 
 
@@ -38,3 +40,19 @@ def plane_table(planes: Sequence[StridedBytes], starts: Sequence[int]) -> NDArra
 def page_table(offsets: Sequence[int], blocks: Sequence[int]) -> NDArray[np.int64]:
     """For each page, its offset in the pool and its block in the engine."""
     return np.column_stack((np.array(offsets, np.int64), np.array(blocks, np.int64)))
+
+
+def plane_extents(
+    ours: Sequence[int], theirs: Sequence[int], page: PageShape, plane_bytes: Sequence[int]
+) -> tuple[list[Extent], list[Extent]]:
+    """Returns, for pages at two lists of offsets, matching extents that cover only these planes."""
+    spans: list[Extent] = []
+    for start, size in zip(page.starts, plane_bytes, strict=True):
+        if spans and sum(spans[-1]) == start:
+            spans[-1] = Extent(spans[-1].offset, spans[-1].size + size)
+        else:
+            spans.append(Extent(start, size))
+    if spans == [Extent(0, page.size)]:
+        return joint_runs(ours, theirs, page.size)
+    near, far = ([Extent(at + a, n) for at in each for a, n in spans] for each in (ours, theirs))
+    return near, far

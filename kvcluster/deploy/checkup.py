@@ -16,12 +16,13 @@ from kvcluster.copy import host_copy
 from kvcluster.errors import ConfigError, KVClusterError, one_line
 from kvcluster.index.opening import MEMORY_SCHEME
 from kvcluster.index.redis_server import RedisServer
-from kvcluster.memory.device import import_cupy, require_fit
+from kvcluster.memory.cuda import import_cupy
+from kvcluster.memory.device import require_fit
 from kvcluster.memory.gpus import visible_gpus
 from kvcluster.memory.host import SHARED_MEMORY_FOLDER, available_bytes
 from kvcluster.protocol.records import ShardRecord
 from kvcluster.rpc.sockets import connect_local
-from kvcluster.transport.nccl.cupy_fabric import LINK_BYTES
+from kvcluster.shard.media import gpu_transfer_bytes
 
 Status = Literal["ok", "warn", "fail", "skip"]
 _Verdict = tuple[Status, str] | tuple[Status, str, str]
@@ -102,7 +103,6 @@ def _cuda(config: Config, machine: Machine, has_started: bool) -> _Verdict:
             "or set pool.device to cpu"
         )
         return "fail", f"CUDA finds {len(gpus)} GPUs, of {machine.num_gpus or 'at least 1'}", fix
-    link_bytes = config.transfer.max_nccl_links * LINK_BYTES * config.transfer.nccl
     try:
         cupy = import_cupy()
         version = cupy.cuda.runtime.runtimeGetVersion()
@@ -111,7 +111,7 @@ def _cuda(config: Config, machine: Machine, has_started: bool) -> _Verdict:
             with cupy.cuda.Device(ordinal):
                 free = cupy.cuda.runtime.memGetInfo()[0]
             try:
-                require_fit(config.pool.size, link_bytes, free, gpu)
+                require_fit(config.pool.size, gpu_transfer_bytes(config), free, gpu)
             except KVClusterError as error:
                 return "fail", str(error), "or lower the engine's share of the GPU"
     except Exception as error:

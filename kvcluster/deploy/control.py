@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from kvcluster.config.schema import Timeouts
-from kvcluster.protocol.engine import ControlApi
+from kvcluster.protocol.control import ControlApi
 from kvcluster.rpc.calls import Channel
 from kvcluster.rpc.sockets import connect_local
 from kvcluster.store.invalidation import Selector

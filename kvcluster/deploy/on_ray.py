@@ -18,7 +18,8 @@ from kvcluster.errors import DeploymentError, KVClusterError, MismatchError, one
 from kvcluster.index.opening import MEMORY_SCHEME
 from kvcluster.index.redis_index import RedisIndex
 from kvcluster.index.redis_server import RedisServer
-from kvcluster.protocol.records import Geometry, require_protocol
+from kvcluster.protocol.records import Geometry
+from kvcluster.protocol.version import require_protocol
 from kvcluster.shard.placement import select_nodes
 from kvcluster.store.invalidation import Selector
 from kvcluster_actors.calls import NoSuchActorError, call, find_actor, result

@@ -6,7 +6,7 @@ from kvcluster.model.spec import ModelSpec
 from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.layout import PageLayout
 from kvcluster.protocol.records import Geometry
-from kvcluster.shard.contents import host_geometry
+from kvcluster.shard.media import host_geometry
 
 
 def resolve_model(config: Config) -> ModelSpec | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from kvcluster.client.commands import Drained, Commander
+from kvcluster.client.commands import Commander, Drained
 from kvcluster.config.schema import Config
 from kvcluster.config.sizes import format_size
 from kvcluster.deploy import on_ray

@@ -28,6 +28,7 @@ class Members:
         self.valid_until = valid_until
         ordered = sorted(shards, key=lambda shard: (shard.placement.node, shard.placement.slot))
         self.shards = {shard.incarnation: shard for shard in ordered}
+        self.link_names = {shard.incarnation: shard.link_name for shard in ordered}
         self.geometry = next((shard.geometry for shard in ordered if shard.geometry), None)
         self.workers = _workers(ordered)
         self.worker_profiles = list(dict.fromkeys(each.profile for each in self.workers.values()))

@@ -1,4 +1,4 @@
-"""A pool in GPU memory, shared through CUDA IPC."""
+"""GPU memory: a pool or a window, shared through CUDA IPC."""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,160 +8,117 @@ from typing import Any
 
 from kvcluster.config.sizes import format_size
 from kvcluster.errors import PoolError, one_line
-from kvcluster.memory.extents import Extent, joint_pieces
+from kvcluster.memory.cuda import import_cupy, on_gpu, queue_copies
+from kvcluster.memory.extents import Extent
 from kvcluster.memory.gpus import visible_gpus
-from kvcluster.memory.host import HostBuffer
-
-_REGISTER_PORTABLE = 1
 
 
-def import_cupy() -> Any:
-    try:
-        import cupy
-    except ImportError:
+def require_fit(pool_bytes: int, transfer_bytes: int, free_bytes: int, gpu: str) -> None:
+    if pool_bytes + transfer_bytes > free_bytes:
         raise PoolError(
-            "a GPU pool needs cupy; install kvcluster's cuda12 or cuda13 extra"
-        ) from None
-    return cupy
-
-
-def require_fit(pool_bytes: int, link_bytes: int, free_bytes: int, gpu: str) -> None:
-    if pool_bytes + link_bytes > free_bytes:
-        raise PoolError(
-            f"a pool of {format_size(pool_bytes)}, with {format_size(link_bytes)} for NCCL links, "
-            f"does not fit on {gpu}, which has {format_size(free_bytes)} free; "
-            "lower pool.size or transfer.max_nccl_links"
+            f"a pool of {format_size(pool_bytes)}, with {format_size(transfer_bytes)} for NCCL "
+            f"links and the window, does not fit on {gpu}, which has {format_size(free_bytes)} "
+            "free; lower pool.size or transfer.max_nccl_links"
         )
 
 
-class DeviceMemory:
-    """Every method returns only when the device has finished, also when it raises."""
+def ordinal_of(gpu: str) -> int:
+    if gpu not in visible_gpus():
+        raise PoolError(f"cannot map the pool: {gpu} is not visible here; see CUDA_VISIBLE_DEVICES")
+    return visible_gpus().index(gpu)
 
-    batch_bytes = 2 << 20  # for a socket: each batch waits for the device once
+
+def free_bytes_on(ordinal: int) -> int:
+    with on_gpu(ordinal) as runtime:
+        return int(runtime.memGetInfo()[0])
+
+
+class DeviceMemory:
+    """A `Medium` that this process uses from the GPU with the number `ordinal`."""
+
+    batch_bytes = 2 << 20  # each batch waits for the device once
 
     def __init__(
-        self, device: Any, pointer: int, num_bytes: int, release: Callable[[int], None]
+        self, ordinal: int, pointer: int, num_bytes: int, release: Callable[[int], None]
     ) -> None:
-        self.device = device
+        self.ordinal = ordinal
         self.pointer = pointer
         self.num_bytes = num_bytes
-        self._cuda = import_cupy().cuda
         self._idle_streams: list[Any] = []
-        weakref.finalize(self, _release_on, device.id, release, pointer).atexit = False
+        weakref.finalize(self, _release_on, ordinal, release, pointer).atexit = False
 
     @classmethod
-    def allocate(cls, num_bytes: int, gpu: str, link_bytes: int) -> "DeviceMemory":
-        runtime = import_cupy().cuda.runtime
-        with _device(gpu) as device:
-            require_fit(num_bytes, link_bytes, runtime.memGetInfo()[0], gpu)
-            # Plain cudaMalloc: a caching allocator's segments cannot be exported.
-            memory = cls(device, runtime.malloc(num_bytes), num_bytes, runtime.free)
-            runtime.memset(memory.pointer, 0, num_bytes)
-            runtime.deviceSynchronize()
-        return memory
+    def allocate(cls, num_bytes: int, ordinal: int) -> "DeviceMemory":
+        """The memory holds anything at first."""
+        with on_gpu(ordinal) as runtime:
+            try:
+                # This is a plain cudaMalloc, since a caching allocator's cannot be exported.
+                return cls(ordinal, runtime.malloc(num_bytes), num_bytes, runtime.free)
+            except runtime.CUDARuntimeError as error:
+                size = format_size(num_bytes)
+                raise PoolError(f"cannot allocate {size} on the GPU: {one_line(error)}") from None
 
     @classmethod
-    def open(cls, handle: bytes, num_bytes: int, gpu: str) -> "DeviceMemory":
-        """Maps another process's pool for use from `gpu`, which need not be the GPU it is on."""
-        runtime = import_cupy().cuda.runtime
-        with _device(gpu) as device:
+    def open(cls, handle: bytes, num_bytes: int, ordinal: int) -> "DeviceMemory":
+        """Maps another process's memory, which may be on another GPU than ours."""
+        with on_gpu(ordinal) as runtime:
             try:
                 pointer = runtime.ipcOpenMemHandle(handle)
             except runtime.CUDARuntimeError as error:
                 raise PoolError(
                     f"cannot map the pool through CUDA IPC: {one_line(error)}"
                 ) from None
-        return cls(device, pointer, num_bytes, runtime.ipcCloseMemHandle)
+        return cls(ordinal, pointer, num_bytes, runtime.ipcCloseMemHandle)
 
-    def current(self) -> Any:
-        """A context that selects the pool's device. cupy's own cannot be shared by threads."""
-        return self._cuda.Device(self.device.id)
+    def clear(self) -> None:
+        with on_gpu(self.ordinal) as runtime:
+            runtime.memset(self.pointer, 0, self.num_bytes)
+            runtime.deviceSynchronize()
 
     def ipc_handle(self) -> bytes:
-        with self.current():
-            return bytes(self._cuda.runtime.ipcGetMemHandle(self.pointer))
-
-    def copy_from(
-        self,
-        other: "DeviceMemory | HostBuffer",
-        source: Sequence[Extent],
-        destination: Sequence[Extent],
-    ) -> None:
-        self._copy(self.pointer, destination, other.pointer, source)
-
-    def copy_to(
-        self, host: HostBuffer, source: Sequence[Extent], destination: Sequence[Extent]
-    ) -> None:
-        self._copy(host.pointer, destination, self.pointer, source)
-
-    def pin(self, host: HostBuffer) -> None:
-        """Page-locks the buffer for as long as it lives, so that the copy engine can reach it."""
-        runtime, array = self._cuda.runtime, host.array
-        with self.current():
-            try:
-                runtime.hostRegister(host.pointer, host.num_bytes, _REGISTER_PORTABLE)
-            except runtime.CUDARuntimeError as error:
-                raise PoolError(
-                    f"cannot pin a host tier of {format_size(host.num_bytes)}: "
-                    f"{one_line(error)}; lower pool.host_size"
-                ) from None
-
-        def unpin(_: int) -> None:
-            runtime.hostUnregister(array.ctypes.data)  # `array` keeps it mapped until now
-
-        weakref.finalize(host, _release_on, self.device.id, unpin, host.pointer).atexit = False
+        with on_gpu(self.ordinal) as runtime:
+            return bytes(runtime.ipcGetMemHandle(self.pointer))
 
     @contextmanager
-    def readable(self, pages: Sequence[Extent]) -> Iterator[list[memoryview]]:
-        """A copy of the pages in pinned memory, for a socket to read."""
-        pinned, packed = self._stage(pages)
-        self._copy(pinned.ptr, packed, self.pointer, pages)
-        yield _views(pinned, packed)
+    def readable(self, extents: Sequence[Extent]) -> Iterator[list[memoryview]]:
+        locked, packed = self._stage(extents)
+        self.copy(locked.ptr, packed, self.pointer, extents)
+        yield _views(locked, packed)
 
     @contextmanager
-    def writable(self, pages: Sequence[Extent]) -> Iterator[list[memoryview]]:
-        """Pinned memory for a socket to fill, which then goes to the pages."""
-        pinned, packed = self._stage(pages)
-        yield _views(pinned, packed)
-        self._copy(self.pointer, pages, pinned.ptr, packed)
+    def writable(self, extents: Sequence[Extent]) -> Iterator[list[memoryview]]:
+        locked, packed = self._stage(extents)
+        yield _views(locked, packed)
+        self.copy(self.pointer, extents, locked.ptr, packed)
 
-    def _stage(self, pages: Sequence[Extent]) -> tuple[Any, list[Extent]]:
-        *starts, total = accumulate((page.size for page in pages), initial=0)
-        with self.current():
-            pinned = self._cuda.alloc_pinned_memory(total)  # from cupy's pool of such buffers
-        return pinned, [Extent(start, page.size) for start, page in zip(starts, pages, strict=True)]
-
-    def _copy(
+    def copy(
         self, to: int, destination: Sequence[Extent], base: int, source: Sequence[Extent]
     ) -> None:
-        """Uses the copy engine, which takes no compute from an engine on the same GPU."""
-        runtime = self._cuda.runtime
-        with self.current():
+        """Has this GPU's copy engine copy between two addresses, on a stream of our own."""
+        with on_gpu(self.ordinal):
             try:
                 stream = self._idle_streams.pop()
             except IndexError:
-                stream = self._cuda.Stream(non_blocking=True)
+                stream = import_cupy().cuda.Stream(non_blocking=True)
             try:
-                for (origin, size), (target, _) in joint_pieces(source, destination):
-                    runtime.memcpyAsync(
-                        to + target, base + origin, size, runtime.memcpyDefault, stream.ptr
-                    )
+                queue_copies(stream.ptr, to, destination, base, source)
             finally:
                 stream.synchronize()
             self._idle_streams.append(stream)
 
+    def _stage(self, extents: Sequence[Extent]) -> tuple[Any, list[Extent]]:
+        sizes = [extent.size for extent in extents]
+        *starts, total = accumulate(sizes, initial=0)
+        with on_gpu(self.ordinal):
+            locked = import_cupy().cuda.alloc_pinned_memory(total)  # cupy keeps a pool of these
+        return locked, list(map(Extent, starts, sizes))
 
-def _device(gpu: str) -> Any:
-    if gpu not in visible_gpus():
-        raise PoolError(f"cannot map the pool: {gpu} is not visible here; see CUDA_VISIBLE_DEVICES")
-    return import_cupy().cuda.Device(visible_gpus().index(gpu))
 
-
-def _views(pinned: Any, packed: Iterable[Extent]) -> list[memoryview]:
-    view = memoryview(pinned).cast("B")
+def _views(locked: Any, packed: Iterable[Extent]) -> list[memoryview]:
+    view = memoryview(locked).cast("B")
     return [view[offset : offset + size] for offset, size in packed]
 
 
 def _release_on(ordinal: int, release: Callable[[int], None], pointer: int) -> None:
-    with import_cupy().cuda.Device(ordinal):
+    with on_gpu(ordinal):
         release(pointer)

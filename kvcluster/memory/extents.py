@@ -1,8 +1,10 @@
-"""Byte ranges of a pool, and how neighbouring ones join."""
+"""Byte ranges of a medium, and how neighbouring pages join into one."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, repeat
+from itertools import accumulate
 from typing import NamedTuple
+
+import numpy as np
 
 
 class Extent(NamedTuple):
@@ -21,69 +23,40 @@ class PageShape(NamedTuple):
         return cls(size, starts)
 
 
-def extents_of(offsets: Iterable[int], sizes: Iterable[int]) -> list[Extent]:
-    """At a third of the cost of calling `Extent` for each."""
-    return list(map(tuple.__new__, repeat(Extent), zip(offsets, sizes, strict=True)))
+def run_starts(page_bytes: int, *offsets: Sequence[int]) -> list[int]:
+    """Returns the positions at which a run of neighbouring pages begins, in any of the lists."""
+    breaks = (np.diff(np.array(offsets, np.int64)) != page_bytes).any(axis=0)
+    return [0, *(np.flatnonzero(breaks) + 1).tolist()] if offsets[0] else []
 
 
-def joined(pages: Iterable[Extent]) -> list[Extent]:
-    """The same bytes in the same order, with neighbours as one."""
-    pieces, start, end = [], 0, 0
-    for offset, size in pages:
-        if offset != end:
-            pieces.append(Extent(start, end - start))
-            start = offset
-        end = offset + size
-    return [piece for piece in (*pieces, Extent(start, end - start)) if piece.size]
+def runs_at(offsets: Sequence[int], page_bytes: int, starts: Sequence[int]) -> list[Extent]:
+    """Returns one extent for each run. `starts` must include every break in `offsets`."""
+    stops = [*starts[1:], len(offsets)]
+    return [Extent(offsets[a], (b - a) * page_bytes) for a, b in zip(starts, stops, strict=False)]
 
 
-def cut(pieces: Iterable[Extent], span: range, max_bytes: int) -> Iterator[Extent]:
-    """That span of the pieces' bytes, taken end to end, in extents of at most `max_bytes`."""
-    position = 0
-    for offset, size in pieces:
-        stop = min(span.stop - position, size)
-        for at in range(max(span.start - position, 0), stop, max_bytes):
-            yield Extent(offset + at, min(max_bytes, stop - at))
-        position += size
+def joined(offsets: Sequence[int], page_bytes: int) -> list[Extent]:
+    return runs_at(offsets, page_bytes, run_starts(page_bytes, offsets))
 
 
-def joint_runs(source: Sequence[Extent], destination: Sequence[Extent]) -> list[int]:
-    """The lengths, in pages, of the runs that are contiguous at both ends of a move."""
-    runs: list[int] = []
-    ends = None
-    for origin, target in zip(source, destination, strict=True):
-        if ends == (origin.offset, target.offset):
-            runs[-1] += 1
-        else:
-            runs.append(1)
-        ends = (origin.offset + origin.size, target.offset + target.size)
-    return runs
+def joint_runs(
+    source: Sequence[int], destination: Sequence[int], page_bytes: int
+) -> tuple[list[Extent], list[Extent]]:
+    """Returns both ends of a copy as equally long extents, each as long as both ends allow."""
+    starts = run_starts(page_bytes, source, destination)
+    return runs_at(source, page_bytes, starts), runs_at(destination, page_bytes, starts)
 
 
-def coalesce(pages: Sequence[Extent], runs: Sequence[int]) -> list[Extent]:
-    """One extent for each of `joint_runs`' runs."""
-    pieces, start = [], 0
-    for length in runs:
-        first, last = pages[start], pages[start + length - 1]
-        pieces.append(Extent(first.offset, last.offset + last.size - first.offset))
-        start += length
-    return pieces
-
-
-def joint_pieces(
-    source: Sequence[Extent], destination: Sequence[Extent]
-) -> Iterator[tuple[Extent, Extent]]:
-    runs = joint_runs(source, destination)
-    return zip(coalesce(source, runs), coalesce(destination, runs), strict=True)
-
-
-def batches(pages: Sequence[Extent], max_bytes: int, max_pages: int) -> Iterator[slice]:
-    """Consecutive slices of `pages` within both limits, of at least one page each."""
-    start = size = 0
-    for position, page in enumerate(pages):
-        if position > start and (size + page.size > max_bytes or position - start == max_pages):
-            yield slice(start, position)
-            start, size = position, 0
-        size += page.size
-    if pages:
-        yield slice(start, len(pages))
+def batches(extents: Iterable[Extent], max_bytes: int, max_count: int) -> Iterator[list[Extent]]:
+    """Yields the same bytes in the same order, cut into lists within both limits."""
+    batch, room = [], max_bytes
+    for offset, size in extents:
+        while size:
+            taken = min(size, room)
+            batch.append(Extent(offset, taken))
+            offset, size, room = offset + taken, size - taken, room - taken
+            if not room or len(batch) == max_count:
+                yield batch
+                batch, room = [], max_bytes
+    if batch:
+        yield batch

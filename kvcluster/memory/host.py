@@ -1,6 +1,7 @@
-"""Host memory: a pool that other processes map, or a tier that only its shard sees."""
+"""Host memory: a host tier, and the pool and the window of a shard without a GPU."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import re
@@ -14,12 +15,13 @@ from pathlib import Path
 import numpy as np
 
 from kvcluster.config.sizes import format_size
-from kvcluster.copy.host_copy import copy_extents
 from kvcluster.errors import PoolError
 from kvcluster.memory.extents import Extent
 
 SHARED_MEMORY_FOLDER = "/dev/shm"
 _CGROUP_FOLDER = Path("/sys/fs/cgroup")
+_LIBC = ctypes.CDLL(None)
+_MADV_POPULATE_WRITE = 23
 
 
 def available_bytes() -> int:
@@ -38,6 +40,8 @@ def _figure(path: Path, name: str) -> int:
 
 
 class HostBuffer:
+    """A `Medium` in this process's own memory."""
+
     batch_bytes = 512 << 10  # stays in a core's cache between a checksum and a socket
 
     def __init__(self, mapping: mmap.mmap) -> None:
@@ -46,33 +50,16 @@ class HostBuffer:
         self.array = np.frombuffer(self._view, np.uint8)
         self.pointer: int = self.array.ctypes.data
 
-    @staticmethod
-    def private(num_bytes: int) -> "HostBuffer":
-        """For a host tier. It takes no room in /dev/shm."""
-        free = available_bytes()
-        too_large = PoolError(
-            f"a host tier of {format_size(num_bytes)} does not fit in memory, "
-            f"which has {format_size(free)} free; lower pool.host_size"
-        )
-        if num_bytes > free:
-            raise too_large
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
-        try:
-            return HostBuffer(mmap.mmap(-1, num_bytes, flags))
-        except OSError:
-            raise too_large from None
-
-    def copy_from(
-        self, other: "HostBuffer", source: Sequence[Extent], destination: Sequence[Extent]
-    ) -> None:
-        copy_extents(self.array, destination, other.array, source)
-
     @contextmanager
-    def readable(self, pages: Sequence[Extent]) -> Iterator[list[memoryview]]:
-        """The pages themselves, for a socket to read or fill."""
-        yield [self._view[offset : offset + size] for offset, size in pages]
+    def readable(self, extents: Sequence[Extent]) -> Iterator[list[memoryview]]:
+        yield [self._view[offset : offset + size] for offset, size in extents]
 
     writable = readable
+
+    def populate(self, start: int, num_bytes: int) -> None:
+        """Fills the page tables, so that no copy waits for them. An old kernel ignores it."""
+        address, size = ctypes.c_void_p(self.pointer + start), ctypes.c_size_t(num_bytes)
+        _LIBC.madvise(address, size, _MADV_POPULATE_WRITE)  # mmap's own would hold the GIL
 
 
 class HostMemory(HostBuffer):
@@ -86,18 +73,33 @@ class HostMemory(HostBuffer):
         super().__init__(mmap.mmap(descriptor, num_bytes, flags))
 
     @classmethod
-    def allocate(cls, num_bytes: int) -> "HostMemory":
+    def allocate_pool(cls, num_bytes: int) -> "HostMemory":
         free = shutil.disk_usage(SHARED_MEMORY_FOLDER).free
-        too_large = PoolError(
+        refusal = (
             f"a pool of {format_size(num_bytes)} does not fit in {SHARED_MEMORY_FOLDER}, "
             f"which has {format_size(free)} free; lower pool.size or enlarge it"
         )
-        if num_bytes > free:
-            raise too_large
         with tempfile.TemporaryFile(dir=SHARED_MEMORY_FOLDER) as file:
-            try:
-                # Claims every byte now. A sparse file would fail later, as a SIGBUS.
-                os.posix_fallocate(file.fileno(), 0, num_bytes)
-            except OSError:
-                raise too_large from None
-            return cls(os.dup(file.fileno()), num_bytes, prefault=True)
+            return cls._fill(file.fileno(), num_bytes, free, refusal)
+
+    @classmethod
+    def allocate(cls, num_bytes: int, what: str = "a host tier") -> "HostMemory":
+        """For a host tier or a window. It takes no room in /dev/shm."""
+        free = available_bytes()
+        refusal = (
+            f"{what} of {format_size(num_bytes)} does not fit in memory, "
+            f"which has {format_size(free)} free; lower pool.host_size"
+        )
+        with open(os.memfd_create("kvcluster"), "wb") as file:
+            return cls._fill(file.fileno(), num_bytes, free, refusal)
+
+    @classmethod
+    def _fill(cls, descriptor: int, num_bytes: int, free_bytes: int, refusal: str) -> "HostMemory":
+        if num_bytes > free_bytes:
+            raise PoolError(refusal)
+        try:
+            # This takes every byte now. A sparse file would fail later, as a SIGBUS.
+            os.posix_fallocate(descriptor, 0, num_bytes)
+        except OSError:
+            raise PoolError(refusal) from None
+        return cls(os.dup(descriptor), num_bytes, prefault=True)

@@ -1,132 +1,131 @@
-"""Shares a shard's pool with other processes on its machine.
+"""Shares a shard's media with other processes on its machine.
 
-Each mapping comes with a connection, which stays silent unless it must relay. The kernel closes
-it when either process exits, which is how a shard knows that a writer is dead and not just slow,
-and how a client knows that its mapping, which still reads, is of a dead pool.
+Their mappings come over one connection, which then stays silent unless it must relay. The kernel
+closes it when either process exits. That is how a shard knows that a writer is dead and not just
+slow, and how a client knows that its mappings, which still read, are of a dead shard.
 """
 
-import logging
 import os
 import select
 import socket
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from msgspec import DecodeError, msgpack
 
 from kvcluster.errors import MismatchError, PoolError, UnavailableError, one_line
-from kvcluster.memory.device import DeviceMemory
+from kvcluster.memory.device import DeviceMemory, ordinal_of
 from kvcluster.memory.host import HostMemory
-from kvcluster.memory.relay import Relay, serve_relay
-from kvcluster.protocol.records import PROTOCOL_VERSION, require_protocol
-from kvcluster.rpc.sockets import Acceptor, connect_local, serve_local
+from kvcluster.memory.relay import MAP, REQUEST, Relay, RelayLine, serve_copy
+from kvcluster.protocol.version import PROTOCOL_VERSION, require_protocol
+from kvcluster.rpc.sockets import Acceptor, connect_local, hang_up, receive_exactly, serve_local
 
-logger = logging.getLogger(__name__)
-
-PoolMemory = HostMemory | DeviceMemory
+Shareable = HostMemory | DeviceMemory
+Message = TypeVar("Message")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Export:
+class _Greeting:
     protocol: int
-    incarnation: bytes
-    session: bytes
+    incarnation: bytes = b""
+    session: bytes = b""
+
+
+@dataclass(frozen=True)
+class _Export:
     num_bytes: int
-    gpu: str | None
-    ipc_handle: bytes
+    gpu: str | None = None
+    ipc_handle: bytes = b""
 
 
-def export_pool(
+def export_media(
     name: str,
-    memory: PoolMemory,
+    media: Mapping[int, Shareable],
     gpu: str | None,
     incarnation: bytes,
     on_exit: Callable[[bytes], None],
 ) -> Acceptor:
-    """`on_exit(session)` is called once the process that mapped the pool can no longer write."""
-    descriptors = [memory.descriptor] if isinstance(memory, HostMemory) else []
-    ipc_handle = memory.ipc_handle() if isinstance(memory, DeviceMemory) else b""
+    """`media` may grow later. `on_exit(session)` is called once that process cannot write."""
 
-    def hand_over(sock: socket.socket) -> None:
-        export = _Export(
-            protocol=PROTOCOL_VERSION,
-            incarnation=incarnation,
-            session=incarnation + os.urandom(8),
-            num_bytes=memory.num_bytes,
-            gpu=gpu,
-            ipc_handle=ipc_handle,
-        )
+    def serve(sock: socket.socket) -> None:
+        session = incarnation + os.urandom(8)
+        greeting = _Greeting(protocol=PROTOCOL_VERSION, incarnation=incarnation, session=session)
         try:
-            socket.send_fds(sock, [msgpack.encode(export)], descriptors)
-            serve_relay(sock, memory)
+            sock.sendall(msgpack.encode(greeting))
+            while True:
+                operation, number, count = REQUEST.unpack(receive_exactly(sock, REQUEST.size))
+                if (medium := media.get(number)) is None:
+                    raise ConnectionError("there is no such medium")
+                if operation != MAP:
+                    serve_copy(sock, medium, operation, count)
+                elif isinstance(medium, HostMemory):
+                    export = _Export(medium.num_bytes)
+                    socket.send_fds(sock, [msgpack.encode(export)], [medium.descriptor])
+                else:
+                    export = _Export(medium.num_bytes, gpu, medium.ipc_handle())
+                    sock.sendall(msgpack.encode(export))
         finally:
-            on_exit(export.session)
+            on_exit(session)
 
-    return serve_local(f"{name}/pool", hand_over)
+    return serve_local(f"{name}/pool", serve)
 
 
-class MappedPool:
-    """Unmapped and hung up when the last reference goes, and so never under a running copy."""
+class MediaConnection:
+    """It hangs up when the last reference goes, so hold one during every copy."""
 
-    def __init__(
-        self,
-        name: str,
-        timeout_s: float,
-        *,
-        prefault: bool,
-        from_gpu: str | None = None,
-        or_relay: bool = False,
-    ) -> None:
-        """Raises `UnavailableError` if the shard is not there, `PoolError` if mapping fails."""
+    def __init__(self, name: str, timeout_s: float) -> None:
+        """Raises `UnavailableError` if the shard is not there."""
+        self._name = name
         try:
-            self._socket = connect_local(f"{name}/pool", timeout_s)
-            weakref.finalize(self, self._socket.close).atexit = False
-            message, descriptors, _, _ = socket.recv_fds(self._socket, 4096, 1)
-            if not message:
-                raise ConnectionResetError("it hung up")
+            self._line = RelayLine(connect_local(f"{name}/pool", timeout_s))
         except OSError as error:
-            raise UnavailableError(
-                f"{name} is not reachable on this machine: {one_line(error)}"
-            ) from None
+            raise self._unreachable(error) from None
+        weakref.finalize(self, self._line.socket.close).atexit = False
+        greeting, _ = self._exchange(b"", _Greeting)
+        require_protocol(greeting.protocol)
+        self.incarnation, self.session = greeting.incarnation, greeting.session
+
+    @property
+    def is_broken(self) -> bool:
+        """True once a relayed copy has failed."""
+        return self._line.is_broken
+
+    def map(self, number: int, *, prefault: bool, from_gpu: str | None = None) -> Shareable:
+        """Raises `PoolError` if this process cannot map that medium."""
+        export, descriptors = self._exchange(REQUEST.pack(MAP, number, 0), _Export)
+        if export.gpu is not None:
+            ordinal = ordinal_of(from_gpu or export.gpu)
+            return DeviceMemory.open(export.ipc_handle, export.num_bytes, ordinal)
         try:
-            export = _decode(message)
-            self.memory: PoolMemory | Relay = _map(export, descriptors, prefault, from_gpu)
-        except PoolError as error:
-            if not or_relay:
-                raise
-            logger.warning(
-                "%s; %s will copy pages through its socket, which is slower", error, name
-            )
-            self.memory = Relay(self._socket)
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
-        self.incarnation = export.incarnation
-        self.session = export.session
+            return HostMemory(descriptors[0], export.num_bytes, prefault)
+        except (OSError, IndexError) as error:
+            raise PoolError(f"cannot map the shard's shared memory: {one_line(error)}") from None
+
+    def relay(self, number: int) -> Relay:
+        return Relay(self._line, number)
 
     def is_alive(self) -> bool:
         """False once the shard's process has gone, or a relay has hung up."""
         poller = select.poll()
-        poller.register(self._socket, select.POLLRDHUP)
+        poller.register(self._line.socket, select.POLLRDHUP)
         return not poller.poll(0)
 
+    def _exchange(self, request: bytes, answer: type[Message]) -> tuple[Message, list[int]]:
+        with self._line.lock:
+            try:
+                self._line.socket.sendall(request)
+                message, descriptors, _, _ = socket.recv_fds(self._line.socket, 4096, 1)
+                if not message:
+                    raise ConnectionResetError("it hung up")
+            except OSError as error:
+                hang_up(self._line.socket)  # a late answer must never be read as the next one
+                raise self._unreachable(error) from None
+        try:
+            return msgpack.decode(message, type=answer), descriptors
+        except DecodeError as error:
+            raise MismatchError(f"protocol: the shard's greeting is unreadable: {error}") from None
 
-def _decode(message: bytes) -> _Export:
-    try:
-        export = msgpack.decode(message, type=_Export)
-    except DecodeError as error:
-        raise MismatchError(f"protocol: the shard's greeting is unreadable: {error}") from None
-    require_protocol(export.protocol)
-    return export
-
-
-def _map(
-    export: _Export, descriptors: list[int], prefault: bool, from_gpu: str | None
-) -> PoolMemory:
-    if export.gpu is not None:
-        return DeviceMemory.open(export.ipc_handle, export.num_bytes, from_gpu or export.gpu)
-    try:
-        return HostMemory(os.dup(descriptors[0]), export.num_bytes, prefault)
-    except (OSError, IndexError) as error:
-        raise PoolError(f"cannot map the pool's shared memory: {one_line(error)}") from None
+    def _unreachable(self, error: OSError) -> UnavailableError:
+        return UnavailableError(f"{self._name} is not reachable on this machine: {one_line(error)}")

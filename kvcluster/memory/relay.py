@@ -1,9 +1,9 @@
-"""For an engine that cannot map its shard's pool: the shard copies, through their connection.
+"""For an engine that cannot map one of its shard's media: the shard copies, through their socket.
 
-    engine: whether it writes, the number of ranges, each offset and size; a write's bytes
+    engine: a `REQUEST`, each extent's offset and size; a write's bytes
     shard:  a read's bytes; 1
 
-It may touch any range, as it could through a mapping, and its leases say which count.
+It may touch any extent, as it could through a mapping, and its leases say which count.
 """
 
 import socket
@@ -12,65 +12,73 @@ import threading
 from collections.abc import Sequence
 
 from kvcluster.errors import UnavailableError, one_line
-from kvcluster.memory.device import DeviceMemory
-from kvcluster.memory.extents import Extent, batches
-from kvcluster.memory.host import HostMemory
+from kvcluster.memory.extents import Extent
+from kvcluster.memory.medium import Medium
 from kvcluster.rpc.sockets import hang_up, receive_exactly, receive_into
 
-_HEADER = struct.Struct("<?H")
-_RANGE = struct.Struct("<QQ")
-_BATCH_BYTES = 4 << 20
-_BATCH_RANGES = 4096
+REQUEST = struct.Struct("<BbI")
+"""The operation, the medium's number, and the number of extents."""
+READ, WRITE, MAP = range(3)
+_EXTENT = struct.Struct("<QQ")
+_MAX_EXTENTS = 1 << 20
 
 
-def serve_relay(sock: socket.socket, memory: HostMemory | DeviceMemory) -> None:
-    """Raises `OSError` once the engine has hung up, and writes nothing after that."""
-    while True:
-        writes, count = _HEADER.unpack(receive_exactly(sock, _HEADER.size))
-        listed = receive_exactly(sock, count * _RANGE.size)
-        ranges = [Extent(*each) for each in _RANGE.iter_unpack(listed)]
-        if any(offset + size > memory.num_bytes for offset, size in ranges):
-            raise ConnectionError("a range lies outside the pool")
-        with (memory.writable if writes else memory.readable)(ranges) as views:
-            for view in views:
-                if writes:
-                    receive_into(sock, view)
-                else:
-                    sock.sendall(view)
-        sock.sendall(b"\1")
+def serve_copy(sock: socket.socket, medium: Medium, operation: int, count: int) -> None:
+    """Raises `OSError` if the engine has hung up, and writes nothing after that."""
+    if operation not in (READ, WRITE) or count > _MAX_EXTENTS:
+        raise ConnectionError("the request is malformed")
+    listed = receive_exactly(sock, count * _EXTENT.size)
+    extents = [Extent(*each) for each in _EXTENT.iter_unpack(listed)]
+    if any(offset + size > medium.num_bytes for offset, size in extents):
+        raise ConnectionError("an extent lies outside the medium")
+    with (medium.writable if operation == WRITE else medium.readable)(extents) as views:
+        for view in views:
+            if operation == WRITE:
+                receive_into(sock, view)
+            else:
+                sock.sendall(view)
+    sock.sendall(b"\1")
+
+
+class RelayLine:
+    """The socket that all of one session's relays share."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        self.lock = threading.Lock()
+        self.is_broken = False
+        """The shard may still finish a write, so no lease may be given back. The hang-up ends
+        them all, once it has."""
 
 
 class Relay:
-    def __init__(self, sock: socket.socket) -> None:
-        self.is_broken = False
-        """The shard may still finish a write, so no lease may be given back: the hang-up ends
-        them all, once it has."""
-        self._socket = sock
-        self._lock = threading.Lock()
+    def __init__(self, line: RelayLine, number: int) -> None:
+        self._line = line
+        self._number = number
 
-    def move(self, ranges: Sequence[Extent], views: Sequence[memoryview], to_pool: bool) -> None:
-        for batch in batches(ranges, _BATCH_BYTES, _BATCH_RANGES):
-            with self._lock:
-                if self.is_broken:
-                    raise UnavailableError("an earlier copy through the shard failed")
-                try:
-                    self._exchange(ranges[batch], views[batch], to_pool)
-                except BaseException as error:
-                    self.is_broken = True
-                    hang_up(self._socket)
-                    if isinstance(error, OSError):
-                        message = f"a copy through the shard failed: {one_line(error)}"
-                        raise UnavailableError(message) from None
-                    raise
+    def move(self, extents: Sequence[Extent], views: Sequence[memoryview], to_pool: bool) -> None:
+        line = self._line
+        with line.lock:
+            if line.is_broken:
+                raise UnavailableError("an earlier copy through the shard failed")
+            try:
+                self._exchange(extents, views, to_pool)
+            except BaseException as error:
+                line.is_broken = True
+                hang_up(line.socket)
+                if isinstance(error, OSError):
+                    message = f"a copy through the shard failed: {one_line(error)}"
+                    raise UnavailableError(message) from None
+                raise
 
     def _exchange(
-        self, ranges: Sequence[Extent], views: Sequence[memoryview], to_pool: bool
+        self, extents: Sequence[Extent], views: Sequence[memoryview], to_pool: bool
     ) -> None:
-        listed = b"".join(_RANGE.pack(*each) for each in ranges)
-        self._socket.sendall(_HEADER.pack(to_pool, len(ranges)) + listed)
+        sock, listed = self._line.socket, b"".join(_EXTENT.pack(*each) for each in extents)
+        sock.sendall(REQUEST.pack(WRITE if to_pool else READ, self._number, len(extents)) + listed)
         for view in views:
             if to_pool:
-                self._socket.sendall(view)
+                sock.sendall(view)
             else:
-                receive_into(self._socket, view)
-        receive_exactly(self._socket, 1)
+                receive_into(sock, view)
+        receive_exactly(sock, 1)

@@ -45,7 +45,7 @@ class Allocator:
         self._num_places = self._band_places * len(self._chain)
         self._handles = {grid: [_NONE] * grid.stop for grid in self._grids}  # by page
         self._moved: dict[Handle, int] = {}  # to its page now
-        self._last_unpinned = {grid: grid.start for grid in self._grids}
+        self._last_movable = {grid: grid.start for grid in self._grids}
         self._generation = 0
 
     @property
@@ -53,9 +53,9 @@ class Allocator:
         return self.geometry.total_bytes - self.geometry.floor_bytes - self.used_bytes
 
     def allocate(self, band: int, count: int = 1) -> list[Handle]:
-        """Up to `count` neighbouring pages of the band, pinned, or none when there is no room.
+        """Up to `count` neighbouring pages of the band, immovable, or none when there is no room.
 
-        Unpinned pages may move.
+        Movable pages may move.
         """
         grid, free_bytes = self._grid(band), self.free_bytes
         if free_bytes < grid.page_bytes:
@@ -68,7 +68,7 @@ class Allocator:
         else:
             return []
         grid.take(page, count)
-        grid.pinned[page : page + count] = b"\1" * count
+        grid.immovable[page : page + count] = b"\1" * count
         self.used_bytes += count * grid.page_bytes
         self._generation += 1
         first = self._generation * self._num_places + grid.position * self._band_places + page
@@ -86,24 +86,24 @@ class Allocator:
         for handle in handles if self._moved else ():
             self._moved.pop(handle, None)
 
-    def pin(self, handles: Collection[Handle]) -> None:
-        """A pinned page never moves, so its offset holds. It may be freed."""
+    def make_immovable(self, handles: Collection[Handle]) -> None:
+        """An immovable page never moves, so its offset holds. It may be freed."""
         for grid, page, count in self._runs(sorted(handles)):
-            grid.pinned[page : page + count] = b"\1" * count
+            grid.immovable[page : page + count] = b"\1" * count
 
-    def unpin(self, handles: Collection[Handle]) -> None:
+    def make_movable(self, handles: Collection[Handle]) -> None:
         for grid, page, count in self._runs(sorted(handles)):
-            grid.pinned[page : page + count] = bytes(count)
+            grid.immovable[page : page + count] = bytes(count)
             self._placer.forget_failures()
 
     def could_make_room(self, band: int) -> bool:
-        """Whether `allocate` would succeed once every unpinned page had been freed."""
+        """Whether `allocate` would succeed once every movable page had been freed."""
         grid = self._grid(band)
-        resume = self._last_unpinned[grid]
+        resume = self._last_movable[grid]
         for page, stop in ((resume, grid.stop), (grid.start, resume)):
-            while (page := grid.pinned.find(0, page, stop)) >= 0:
-                if (span := grid.pinned_span(page)) is None:
-                    self._last_unpinned[grid] = page
+            while (page := grid.immovable.find(0, page, stop)) >= 0:
+                if (span := grid.immovable_span(page)) is None:
+                    self._last_movable[grid] = page
                     return True
                 page = span[1]
         return False
@@ -115,31 +115,6 @@ class Allocator:
             size = grid.page_bytes
             offsets += range(page * size, (page + count) * size, size)
         return offsets
-
-    def check_invariants(self) -> None:
-        live = {
-            handle: (grid, page)
-            for grid, handles in self._handles.items()
-            for page, handle in enumerate(handles)
-            if handle
-        }
-        pages = sorted((page * grid.page_bytes, grid.page_bytes) for grid, page in live.values())
-        starts = [*(offset for offset, _ in pages), self.geometry.total_bytes]
-        stops = [self.geometry.floor_bytes, *(offset + size for offset, size in pages)]
-        borders = self._placer.borders
-        rules = {
-            "pages are disjoint and in bounds": all(map(int.__le__, stops, starts)),
-            "used bytes are counted": self.used_bytes == sum(size for _, size in pages),
-            "handles match pages": all(self._find(each) == at for each, at in live.items()),
-            "only live pages have moved": self._moved.keys() <= live.keys(),
-            "no page has leaked": len(pages) == sum(g.unused.bits.count(0) for g in self._grids),
-            "live pages are taken": not any(grid.unused.bits[page] for grid, page in live.values()),
-            "bands keep the chain's order": borders == sorted(borders),
-        }
-        if broken := [rule for rule, holds in rules.items() if not holds]:
-            raise PoolError(f"the allocator's invariants are broken: {', '.join(broken)}")
-        for grid in self._grids:
-            grid.check_invariants()
 
     def _relocate(self, relocations: list[Relocation], grid: Grid, page: int) -> None:
         """Clears `page`. If a copy raises, each handle still names its own bytes."""

@@ -6,7 +6,6 @@ large  |    x    |    B    |         |            x: overlapped by another band'
 
 from collections.abc import Iterator
 
-from kvcluster.errors import PoolError
 from kvcluster.pool.bitmap import Bitmap
 from kvcluster.pool.geometry import Band
 
@@ -24,7 +23,7 @@ class Grid:
         """Pages that this band does not hold. Another band's may overlap them."""
         self.vacant = Bitmap(self.stop)
         """Pages that nothing overlaps."""
-        self.pinned = bytearray(self.stop)
+        self.immovable = bytearray(self.stop)
         self.unused.add(0, self.stop)
         self.vacant.add(self.start, self.stop)
 
@@ -42,7 +41,7 @@ class Grid:
         """If a page was taken on top of these, `take` it again afterwards."""
         self.unused.add(page, page + count)
         self.vacant.add(page, page + count)
-        self.pinned[page : page + count] = bytes(count)
+        self.immovable[page : page + count] = bytes(count)
         for other in self.others:
             start, stop = self._overlapped(page, other, count)
             if start < stop and not other.is_clear(start):
@@ -64,21 +63,14 @@ class Grid:
                 if not other.unused.bits[each]:
                     yield other, each
 
-    def pinned_span(self, page: int) -> tuple[int, int] | None:
-        """The start and stop of a run of pages, this among them, that one pinned page rules out."""
-        if self.pinned[page]:
+    def immovable_span(self, page: int) -> tuple[int, int] | None:
+        """The start and stop of a run of pages, this among them, that one immovable page rules out."""
+        if self.immovable[page]:
             return page, page + 1
         for other in self.others:
-            if (found := other.pinned.find(1, *self._overlapped(page, other))) >= 0:
+            if (found := other.immovable.find(1, *self._overlapped(page, other))) >= 0:
                 return other._overlapped(found, self)
         return None
-
-    def check_invariants(self) -> None:
-        for page in range(self.start, self.stop):
-            if self.vacant.bits[page] != self.is_clear(page):
-                raise PoolError(f"the page at {page * self.page_bytes} has leaked or is shared")
-            if self.pinned[page] and self.unused.bits[page]:
-                raise PoolError(f"the free page at {page * self.page_bytes} is pinned")
 
     def _overlapped(self, page: int, other: "Grid", count: int = 1) -> tuple[int, int]:
         low, high = page * self.page_bytes, (page + count) * self.page_bytes

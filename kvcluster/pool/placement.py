@@ -5,7 +5,7 @@
 
 A band takes a hole between its borders first. Without one it pushes a border by a page, and the
 pages there move to holes of their own band, which may push its far border in turn. A border
-passes over pinned pages. They stay behind as strays until they are freed or their place is needed.
+passes over immovable pages. They stay behind as strays until they are freed or their place is needed.
 """
 
 from collections.abc import Iterator, Sequence
@@ -73,7 +73,7 @@ class Placer:
         return None if page is None else (page, relocations)
 
     def forget_failures(self) -> None:
-        """Call it when a pin ends, since that page may have been what stood in the way."""
+        """Call it when a make_immovable ends, since that page may have been what stood in the way."""
         self._retry_at.clear()
 
     def _place(self, grid: Grid, depth: int, steps: Sequence[int]) -> int | None:
@@ -161,11 +161,11 @@ class Placer:
 
 
 def _unpinned(grid: Grid, start: int, stop: int, highest: bool) -> int | None:
-    """The first page in the range that the band does not hold and no pinned page overlaps."""
+    """The first page in the range that the band does not hold and no immovable page overlaps."""
     stop = min(stop, grid.stop)
     for _ in range(MAX_PINS_PASSED):
         page = grid.unused.find(start, stop, highest=highest)
-        if page is None or (span := grid.pinned_span(page)) is None:
+        if page is None or (span := grid.immovable_span(page)) is None:
             return page
         start, stop = (start, span[0]) if highest else (span[1], stop)
     return None

@@ -1,14 +1,13 @@
-"""What engines and other shards may ask of a shard."""
+"""What an engine may ask of the shard on its own GPU."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvcluster.protocol.commands import Pin
-from kvcluster.protocol.records import Geometry, RankRecord, ShardRecord
-from kvcluster.store.invalidation import Selector
-from kvcluster.store.records import Origin
-from kvcluster.store.spilling import Spill
-from kvcluster.transport.nccl.links import LinkPeer
+from kvcluster.protocol.records import Geometry, RankRecord
+from kvcluster.store.records import Origin, Range
+
+WINDOW = -1
+"""Stands in a `Range` for the shard's window, through which other shards' pages stream."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,23 +32,38 @@ class Chain:
 
 @dataclass(frozen=True, kw_only=True)
 class Held:
+    """A hit whose pages are all leased, here or by their owners."""
+
     num_blocks: int = 0
-    offsets: list[list[int]] = field(default_factory=list)
-    """For each of the rank's slices, those of the pages that it needs."""
+    ranges: list[Range] = field(default_factory=list)
+    """The pages in this shard's tiers, which the engine reads in place."""
+    pulled_bytes: dict[str, int] = field(default_factory=dict)
+    """What of those came from other shards, by transport. The host tier's count as `host`."""
+    streamed_bytes: dict[str, int] = field(default_factory=dict)
+    """The rest, which `next_ranges` delivers, by the transport that it is expected to take."""
     shared_blocks: int = 0
     """How far earlier prompts went along with this one, even if no state was kept there."""
     declined_blocks: int = 0
     """How many more other shards have, but computing is sooner than pulling."""
-    pulled_bytes: dict[str, int] = field(default_factory=dict)
-    """By transport, or as `host` for those from this shard's host tier."""
     failure: str | None = None
     """Why the hit may be shorter than the cluster's contents allow."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Delivery:
+    """One turn of a stream. It may have no ranges yet, if other loads fill the window."""
+
+    ranges: list[Range] = field(default_factory=list)
+    pulled_bytes: dict[str, int] = field(default_factory=dict)
+    is_last: bool = False
+    failure: str | None = None
+    """Why the stream has ended early. Nothing of the load is then of use."""
+
+
 @dataclass(frozen=True)
 class Reserved:
-    offsets: dict[int, int]
-    """By position in the pages asked for, for those to write."""
+    ranges: list[Range]
+    """The pages to write. If there are none, no lease is open."""
     num_pages: int
     """How many of the first pages asked for the shard will then hold."""
 
@@ -57,97 +71,57 @@ class Reserved:
 class EngineApi(Protocol):
     """Served on the shard's local socket.
 
-    `session` comes with the engine's mapping of the pool and starts with the incarnation, so
+    `session` comes with the engine's connection to the media, and starts with the incarnation. So
     after a restart every call raises `UnavailableError`. The engine numbers its leases.
     """
 
     def index_url(self) -> str | None:
-        """None if it has a secret in it."""
+        """Returns None if the address has a secret in it."""
 
     def confirm(self, rank: RankRecord, block_hashes: list[bytes]) -> int:
-        """In blocks, the longest hit that its owners have now. It needs no session, and moves
-        and holds nothing."""
+        """Returns, in blocks, the longest hit that its owners have now. It needs no session, and
+        moves and leases nothing."""
 
-    def attach(self, session: bytes, attachment: Attachment) -> None: ...
+    def attach(self, session: bytes, attachment: Attachment) -> list[int]:
+        """Registers the rank, and returns the numbers of the media for it to map."""
 
     def detach(self, session: bytes) -> None:
-        """Takes the rank out of the registry. Its leases last until it unmaps the pool."""
+        """Takes the rank out of the registry. Its leases last until it unmaps the media."""
 
     def beat(self, session: bytes, held: list[int], next_lease: int) -> None:
         """Keeps the rank registered, and frees its leases below `next_lease` not in `held`."""
 
     def count(self, session: bytes, totals: dict[str, int]) -> None:
-        """What the rank has counted during this session, for the shard's metrics."""
+        """Takes what the rank has counted during this session, for the shard's metrics."""
 
     def prefills_at(self, session: bytes, tokens_per_s: float) -> None: ...
 
-    def hold(self, session: bytes, lease: int, chain: Chain) -> Held:
-        """Leases the longest hit, pulling what other shards have of it."""
+    def begin_load(self, session: bytes, lease: int, chain: Chain) -> Held:
+        """Leases the longest hit. What the pool will keep of it is pulled before this returns."""
 
-    def reserve(
-        self, session: bytes, lease: int, chain: Chain, pages: list[tuple[int, int]]
-    ) -> Reserved:
-        """`pages` are (block, number among the rank's slices), ascending."""
+    def next_ranges(self, session: bytes, lease: int, start: int, stop: int) -> Delivery:
+        """Gives back the last delivery's part of the window, and waits for more of the stream.
 
-    def commit(self, session: bytes, lease: int) -> bool: ...
-
-    def renew(self, session: bytes, lease: int) -> bool:
-        """`release`'s answer, but the lease goes on, with its full time again."""
-
-    def release(self, session: bytes, lease: int) -> bool:
-        """True if the lease held until now, and so what was read under it is right."""
-
-
-@dataclass(frozen=True)
-class Offer:
-    ticket: bytes
-    """Good for one transfer. Empty if nothing is offered."""
-    offsets: list[int | None]
-    """For each wanted page. The ticket is for those that the owner has, in order."""
-    tcp_only: bool = False
-    """Some are in the owner's host tier, which no mapping and no NCCL link reaches."""
-
-
-@dataclass(frozen=True)
-class Taken:
-    has: list[bool]
-    """For each page of a spill, whether the taker now has it, or with a pin, has pinned it."""
-    report: bytes
-    """Newer than the giver's last, which may still offer the room that this spill took."""
-
-
-class PeerApi(LinkPeer, Protocol):
-    """Served through Ray, which authenticates the caller."""
-
-    def offer(
-        self, incarnation: bytes, keys: list[bytes], wanted: list[int], is_use: bool = True
-    ) -> Offer:
-        """Leases pages for a pull. `wanted` are positions in `keys`, the whole chain so far.
-
-        Without `is_use` the pages stay as cold as they were.
+        Only the blocks from `start` to `stop` are sent. A delivery was right only if the next
+        call on the lease succeeds.
         """
 
-    def confirm(self, incarnation: bytes, keys: list[bytes]) -> list[bool]:
-        """Whether it has each page now, in either tier. It leases none."""
+    def renew(self, session: bytes, lease: int) -> bool:
+        """Gives `end_load`'s answer, but the lease goes on, with its full time again."""
 
-    def settle(self, ticket: bytes) -> bool:
-        """Ends an offer's lease. True if it held until now."""
+    def end_load(self, session: bytes, lease: int, host_s: float) -> bool:
+        """True if the lease held until now, and so what was read under it is right.
 
-    def stored(self, incarnation: bytes, keys: list[bytes]) -> None:
-        """The caller has pulled these and keeps them, so they may be spare here."""
+        `host_s` is how long the engine took to copy from the host tier.
+        """
 
-    def report(self) -> bytes:
-        """Its room and its news, as `Sharing.report` encodes them."""
+    def begin_save(
+        self, session: bytes, lease: int, chain: Chain, pages: list[int], stops: list[int] | None
+    ) -> Reserved:
+        """`pages` ascend. Each is its block times the number of the rank's slices, plus its
+        slice's number. `stops` are as in `TieredStore.begin_save`."""
 
-    def take(self, giver: ShardRecord, spill: Spill, pin: Pin | None) -> Taken:
-        """Pulls as much of it as is worth more than what it would evict."""
+    def commit_save(self, session: bytes, lease: int, awaits_index: bool) -> bool:
+        """With `awaits_index`, a later lookup sees the pages, unless the index is down."""
 
-    def decide(self, worker: str, num_ranks: int, prompt: bytes, pulls: bool) -> bool:
-        """Whether the worker's ranks pull this prompt. The first to ask settles it."""
-
-
-class ControlApi(Protocol):
-    """Served by the supervisor: through Ray, and on a local socket."""
-
-    def invalidate(self, selector: Selector) -> int:
-        """Returns, with the number of pages dropped, once no shard can serve a matching page."""
+    def abort_save(self, session: bytes, lease: int) -> None: ...

@@ -10,9 +10,7 @@ from kvcluster.errors import MismatchError
 from kvcluster.keys.namespace import Namespace
 from kvcluster.model.spec import ModelSpec
 from kvcluster.pool.layout import PageLayout
-
-PROTOCOL_VERSION = 1
-"""Covers these records and every call between clients and shards."""
+from kvcluster.protocol.version import PROTOCOL_VERSION, require_protocol
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +123,11 @@ class ShardRecord:
         return self.placement.name
 
     @property
+    def link_name(self) -> str:
+        """The name under which other shards keep the speed of their link to this one."""
+        return f"node{self.placement.node}"
+
+    @property
     def link_speeds(self) -> dict[str, float]:
         return self.stats.link_bytes_per_s if self.stats else {}
 
@@ -147,11 +150,3 @@ def decode_record(data: bytes) -> ShardRecord:
         return msgspec.json.decode(data, type=ShardRecord)
     except msgspec.DecodeError as error:
         raise MismatchError(f"protocol: a shard's record is unreadable: {error}") from None
-
-
-def require_protocol(deployed: int) -> None:
-    if deployed != PROTOCOL_VERSION:
-        raise MismatchError(
-            f"protocol is {deployed} in the deployment but {PROTOCOL_VERSION} here; "
-            "install the same kvcluster version on both"
-        )

@@ -2,12 +2,14 @@
 
 import time
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterable
+
+from kvcluster.store.records import Event, Removed
 
 _REMEMBERED = 1 << 15  # of each cause, in 512 KiB
 
 
-class _Latest:
+class _Ring:
     """Keys by their 64-bit hashes, which will do for an explanation."""
 
     def __init__(self) -> None:
@@ -25,17 +27,12 @@ class Departures:
 
     def __init__(self) -> None:
         # Apart, so that one large invalidation does not push every eviction out.
-        self._by_cause = {"evicted": _Latest(), "invalidated": _Latest()}
+        self._by_cause = {"evicted": _Ring(), "invalidated": _Ring()}
 
-    def on_eviction(self, then: Callable[[list[bytes]], None]) -> Callable[[list[bytes]], None]:
-        def evicted(keys: list[bytes]) -> None:
-            self._by_cause["evicted"].add(keys)
-            then(keys)
-
-        return evicted
-
-    def invalidated(self, keys: Collection[bytes]) -> None:
-        self._by_cause["invalidated"].add(keys)
+    def hear(self, events: Iterable[Event]) -> None:
+        for event in events:
+            if isinstance(event, Removed) and event.cause in self._by_cause:
+                self._by_cause[event.cause].add(event.keys)
 
     def recall(self, keys: Collection[bytes]) -> list[tuple[float, str]]:
         """How many seconds ago, and why, for each time that one of them went."""

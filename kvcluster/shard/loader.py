@@ -1,162 +1,262 @@
-"""Finds a chain's longest hit, and brings this rank's pages of it into this shard."""
+"""Secures a chain's longest hit for one rank: leased here, pulled here, or leased by its owners."""
 
 import contextlib
-import math
 import time
 from collections import Counter
-from itertools import compress
-from typing import cast
+from collections.abc import Container
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from kvcluster.config.schema import Timeouts
-from kvcluster.errors import KVClusterError
 from kvcluster.index.directory import Directory
 from kvcluster.protocol.engine import Chain, Held
+from kvcluster.protocol.records import ShardRecord
 from kvcluster.shard.contents import Contents
-from kvcluster.shard.promoter import Promoted, Promoter
-from kvcluster.shard.pull_policy import Weigher
-from kvcluster.shard.puller import Pull, Puller
+from kvcluster.shard.flights import Flights
+from kvcluster.shard.mover import Mover, OwnPages
+from kvcluster.shard.pull_policy import PullPolicy
 from kvcluster.shard.reader import Reader
-from kvcluster.shard.survey import Cells, Survey
-from kvcluster.store.records import LeaseId
+from kvcluster.shard.remote_read import Remotes
+from kvcluster.shard.search import Search
+from kvcluster.shard.stream import RemotePages, Stream
+from kvcluster.store.leases import LeaseId
+from kvcluster.store.load_plan import Confirm, Fetch, PageNumbers, ranges_of
+from kvcluster.store.records import POOL, Location, Reservation
+from kvcluster.store.tiered_store import TieredStore
+
+
+@dataclass
+class _Load:
+    lease_id: LeaseId
+    search: Search
+    chain: Chain
+    deadline: float
+    is_prefetch: bool
+    landed: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    """Keeps what was pulled leased until the load's own lease covers it."""
+    pulled_bytes: Counter[str] = field(default_factory=Counter)
+    remote: list[RemotePages] = field(default_factory=list)
+    """What owners keep leased for the stream."""
+    boundary: int = 0
+    pages: PageNumbers = field(default_factory=lambda: np.zeros(0, np.intp))
+    locations: list[Location | None] = field(default_factory=list)
+    """The hit as it now looks, this rank's pages of it, and where this shard has each."""
 
 
 class Loader:
     def __init__(
         self,
-        incarnation: bytes,
+        own: ShardRecord,
         contents: Contents,
         directory: Directory,
-        puller: Puller,
-        promoter: Promoter | None,
-        weigher: Weigher,
+        remotes: Remotes,
+        mover: Mover,
+        policy: PullPolicy,
         timeouts: Timeouts,
     ) -> None:
-        self._incarnation = incarnation
+        self._own = own
         self._contents = contents
         self._directory = directory
-        self._puller = puller
-        self._promoter = promoter
-        self._weigher = weigher
+        self._remotes = remotes
+        self._mover = mover
+        self._policy = policy
         self._timeouts = timeouts
-
-    def hold(self, lease_id: LeaseId, reader: Reader, chain: Chain) -> Held:
-        """The index only suggests a hit. Each owner then confirms or sends its pages, and the
-        hit rule runs again on every answer, until this rank's pages are all leased here."""
-        deadline = time.monotonic() + self._timeouts.pull_s
-        survey = Survey(reader, chain.block_hashes, self._incarnation)
-        failure = self._explore(survey)
-        shared_blocks = survey.shared_blocks()
-        declined = self._weigher.weigh(survey, is_agreed=chain.is_agreed, with_ranks=True)
-        hoped = survey.hit()
-        pulled: Counter[str] = Counter()
-        # What is pulled stays until the hit is leased, and what is promoted until the next turn.
-        with contextlib.ExitStack() as landed, contextlib.ExitStack() as raised:
-            promoter = self._promoter
-            below = landed.enter_context(promoter.lease()) if promoter else None
-            while True:
-                boundary, cells, offsets = self._lease(lease_id, below, survey)
-                raised.close()
-                # The other ranks' pages first: there is no point in pulling past their end.
-                theirs = survey.unsettled(survey.cells(boundary, own=False))
-                # In chain order, wherever they are, since a small pool may take only the head.
-                if promoter and not theirs and len(wanted := _below(survey, cells, offsets)):
-                    promoted = raised.enter_context(
-                        promoter.promote(survey.keys(wanted), chain, deadline)
-                    )
-                    pulled += Counter(host=promoted.num_bytes)
-                    failure = promoted.failure or failure
-                    _narrow(survey, wanted, promoted, deadline)
-                    continue
-                if not (claims := theirs or survey.unsettled(cells)):
-                    break
-                owner, wanted = self._puller.choose(survey.shards, claims)
-                if theirs:
-                    outcome = self._puller.confirm(owner, survey.keys(wanted), deadline)
-                    survey.confirm(wanted, outcome.has)
-                else:
-                    pull = _pull_of(survey, cells, wanted, chain, self._contents.is_draining)
-                    outcome = self._puller.pull(owner, pull, deadline, landed)
-                pulled.update(outcome.pulled_bytes)
-                failure = outcome.failure or failure
-                if not outcome.may_retry:
-                    survey.strike(owner.incarnation, None if outcome.failure else wanted)
-                if outcome.failure == "pool_full" or time.monotonic() > deadline:
-                    survey.stop_asking(own_only=outcome.failure == "pool_full")
-        _, rows = survey.blocks_and_rows(cells)
-        return Held(
-            num_blocks=boundary,
-            offsets=[
-                cast(list[int], list(compress(offsets, (rows == row).tolist())))
-                for row in range(reader.num_own)
-            ],
-            shared_blocks=shared_blocks,
-            declined_blocks=declined,
-            pulled_bytes=dict(pulled),
-            failure=failure if boundary < hoped or failure == "index" else None,
-        )
+        self._flights = Flights()
 
     def confirm(self, reader: Reader, block_hashes: list[bytes]) -> int:
         deadline = time.monotonic() + self._timeouts.call_s / 2
-        survey = Survey(reader, block_hashes, self._incarnation)
-        self._explore(survey)
-        self._weigher.weigh(survey, is_agreed=False, with_ranks=False)
-        while True:
-            boundary = survey.hit()
-            if not (claims := survey.unsettled(survey.cells(boundary))):
-                return boundary
-            owner, wanted = self._puller.choose(survey.shards, claims)
-            outcome = self._puller.confirm(owner, survey.keys(wanted), deadline)
-            survey.confirm(wanted, outcome.has)
-            survey.strike(owner.incarnation, None if outcome.failure else wanted)
-            if time.monotonic() > deadline:
-                survey.stop_asking(own_only=False)
+        search = self._explore(reader, block_hashes, num_own=0)
+        self._policy.apply(search, is_agreed=False, with_ranks=False)
+        while step := search.plan.next_step(search.plan.hit(), search.choose):
+            self._confirm(search, Confirm(*step), deadline)
+        return search.plan.hit()
 
-    def _explore(self, survey: Survey) -> str | None:
-        with self._contents:
-            survey.look_here(self._contents.stores)
+    def begin_load(
+        self, lease_id: LeaseId, reader: Reader, chain: Chain
+    ) -> tuple[Held, Stream | None]:
+        """Unless the hit is empty, the lease stays open, and the stream must be closed."""
+        load = self._new_load(lease_id, reader, chain, is_prefetch=False)
+        search, num_slices = load.search, len(reader.tags)
+        shared_blocks = search.plan.shared_blocks()
+        declined = self._policy.apply(search, is_agreed=chain.is_agreed, with_ranks=True)
+        hoped = search.plan.hit()
         try:
-            survey.ask_index(self._directory)
-        except KVClusterError:
-            survey.presume_siblings(self._directory.last_known())
-            return "index"
-        return None
+            self._secure(load)
+            stream, streamed = self._stream_for(load)
+        except BaseException:
+            self._abandon(load)
+            raise
+        if not load.boundary:
+            self._abandon(load)
+        is_here = np.array([at is not None for at in load.locations], bool)
+        ranges = ranges_of(load.pages[is_here], num_slices, list(filter(None, load.locations)))
+        host_bytes = sum(
+            len(each.blocks) * self._contents.page_bytes(reader.tags[each.slice_number])
+            for each in ranges
+            if each.tier != POOL
+        )
+        self._remotes.counters.add("promoted_bytes", host_bytes)
+        return Held(
+            num_blocks=load.boundary,
+            ranges=ranges,
+            pulled_bytes=dict(load.pulled_bytes + Counter(host=host_bytes)),
+            streamed_bytes=streamed,
+            shared_blocks=shared_blocks,
+            declined_blocks=declined,
+            failure=search.failure if load.boundary < hoped or search.failure == "index" else None,
+        ), stream
 
-    def _lease(
-        self, lease_id: LeaseId, below: LeaseId | None, survey: Survey
-    ) -> tuple[int, Cells, list[int | None]]:
-        """The hit as it now looks, this rank's cells of it, and their offsets in the pool."""
+    def prefetch(self, reader: Reader, chain: Chain) -> int:
+        """Brings the hit into the highest tier with room for it, and returns the bytes moved."""
+        load = self._new_load(self._mover.new_lease(), reader, chain, is_prefetch=True)
+        self._policy.apply(load.search, is_agreed=True, with_ranks=True)
+        try:
+            self._secure(load)
+            return load.pulled_bytes.total() + self._copy_up(load)
+        finally:
+            self._abandon(load)
+
+    def _explore(self, reader: Reader, block_hashes: list[bytes], num_own: int) -> Search:
+        search = Search(self._own, self._remotes, reader, block_hashes, num_own)
+        search.explore(self._contents, self._directory)
+        return search
+
+    def _new_load(
+        self, lease_id: LeaseId, reader: Reader, chain: Chain, is_prefetch: bool
+    ) -> _Load:
+        deadline = time.monotonic() + self._timeouts.pull_s
+        search = self._explore(reader, chain.block_hashes, reader.num_own)
+        return _Load(lease_id, search, chain, deadline, is_prefetch)
+
+    def _secure(self, load: _Load) -> None:
+        search, plan = load.search, load.search.plan
+        with load.landed:
+            while self._lease_what_is_here(load) and (
+                step := plan.next_step(load.boundary, search.choose)
+            ):
+                if isinstance(step, Confirm):
+                    self._confirm(search, step, load.deadline)
+                else:
+                    with search.asking(step.holder, load.deadline):
+                        self._fetch(load, step)
+
+    def _lease_what_is_here(self, load: _Load) -> bool:
+        """False, with an empty hit, if an invalidation has voided the load."""
+        plan, chain = load.search.plan, load.chain
         with self._contents as store:
-            survey.look_here(self._contents.stores)
-            boundary = survey.hit()
-            cells = survey.cells(boundary, own=True)
-            keys = survey.keys(cells)
-            if below is not None:  # or making room for the head could push the tail out
-                self._contents.stores[1].pin(below, keys, math.inf)
-            return boundary, cells, store.pin(lease_id, keys, self._timeouts.lease_s)
+            plan.see_here(store.has(plan.keys))
+            is_admitted = self._contents.admits(chain.origin, chain.began_at)
+            load.boundary = plan.hit() if is_admitted else 0
+            load.pages = plan.own_pages(load.boundary)
+            keys = plan.keys_of(load.pages)
+            load.locations = store.begin_read(load.lease_id, keys, self._timeouts.lease_s)
+        if not is_admitted:
+            load.search.failure = "invalidated"
+        return is_admitted
 
+    def _confirm(self, search: Search, step: Confirm, deadline: float) -> None:
+        with search.asking(step.holder, deadline):
+            keys = search.plan.keys_of(step.pages)
+            search.plan.answered(
+                step, self._remotes.has(search.shards[step.holder], keys, deadline)
+            )
 
-def _below(survey: Survey, cells: Cells, offsets: list[int | None]) -> Cells:
-    """Of the cells that the pool lacks, the first ones if the host tier has them."""
-    return survey.first_here(cells[[offset is None for offset in offsets]])
+    def _fetch(self, load: _Load, step: Fetch) -> None:
+        """Pulls the pages that the store will keep. The rest stay leased for the stream."""
+        plan, keys = load.search.plan, load.search.plan.keys_of(step.pages)
+        with self._flights.lead(keys, load.deadline) as leads:
+            with self._contents as store:
+                if not leads or store.has(keys[:1])[0]:  # another load may have brought them
+                    return
+            granted = load.search.begin_read(step, load.boundary, load.deadline)
+            try:
+                rest = self._keep(load, granted)
+            except BaseException:
+                granted.read.close()
+                raise
+        if len(rest.pages):
+            load.remote.append(rest)
+        else:
+            granted.read.close()
+        plan.answered(step, np.isin(step.pages, rest.pages))
 
+    def _keep(self, load: _Load, granted: RemotePages) -> RemotePages:
+        """Returns the pages that were not pulled into a tier."""
+        contents, chain, read = self._contents, load.chain, granted.read
+        reader, plan = load.search.reader, load.search.plan
 
-def _narrow(survey: Survey, wanted: Cells, promoted: Promoted, deadline: float) -> None:
-    if promoted.failure == "pool_full":  # a shorter hit may need other states and window tails
-        survey.end_at(int(wanted[promoted.num_pages]))
-    if promoted.failure not in (None, "pool_full") or time.monotonic() > deadline:
-        survey.stop_promoting()
+        def to_keep(pages: PageNumbers) -> PageNumbers:
+            return np.flatnonzero(reader.keeps(*plan.blocks_and_slices(pages)))
 
+        wanted, lacking = granted.part(to_keep(granted.pages)), plan.not_here(load.pages)
+        keys, hit_keys = plan.keys_of(wanted.pages), plan.keys_of(lacking[to_keep(lacking)])
 
-def _pull_of(survey: Survey, cells: Cells, wanted: Cells, chain: Chain, keeps_none: bool) -> Pull:
-    positions = np.searchsorted(cells, wanted).tolist()
-    borrowed = (
-        wanted if keeps_none else wanted[~survey.reader.keeps(*survey.blocks_and_rows(wanted))]
-    )
-    return Pull(
-        chain=chain,
-        keys=survey.keys(cells[: positions[-1] + 1]),
-        wanted=positions,
-        transient=set(survey.keys(borrowed)),
-    )
+        def reserve(store: TieredStore, lease: LeaseId, protected: Container[int]) -> Reservation:
+            if contents.is_draining or not contents.admits(chain.origin, chain.began_at):
+                return Reservation()
+            if load.is_prefetch:
+                return store.begin_prefetch(lease, keys, chain.origin, protected)
+            return store.begin_pull(lease, keys, chain.origin, store.bytes_of(hit_keys))
+
+        move = self._mover.move(read, wanted.positions.tolist(), reserve, load.deadline)
+        moved = load.landed.enter_context(move)
+        load.pulled_bytes += moved.bytes_by_path
+        for transport, num_bytes in moved.bytes_by_path.items():
+            self._remotes.counters.add(f"pulled_bytes.{transport}", num_bytes)
+        if moved.keys:
+            owner = read.owner
+            self._remotes.peers.notify(owner, lambda peer: peer.kept(owner.incarnation, moved.keys))
+        return granted.part(np.flatnonzero(~np.isin(granted.positions, moved.positions)))
+
+    def _stream_for(self, load: _Load) -> tuple[Stream | None, dict[str, int]]:
+        """Returns the stream of the pages that are not here, and its bytes by transport."""
+        contents, search = self._contents, load.search
+        absent = search.plan.not_here(load.pages)
+        remote, expected, concurrency = [], Counter[str](), 1
+        for each in load.remote:
+            needed = each.part(np.flatnonzero(np.isin(each.pages, absent)))
+            if not len(needed.pages):
+                each.read.close()
+                continue
+            remote.append(needed)
+            num_bytes = sum(map(contents.page_bytes, search.plan.keys_of(needed.pages)))
+            tier = each.read.tier_of(int(needed.positions[0])) or POOL
+            path = each.read.path(tier, contents.window.medium)
+            concurrency = max(concurrency, path.concurrency)
+            expected[path.name] += num_bytes
+        if not remote:
+            return None, {}
+        arguments = len(search.reader.tags), search.refetch, concurrency, self._timeouts.pull_s
+        return Stream(contents, remote, *arguments), dict(expected)
+
+    def _copy_up(self, load: _Load) -> int:
+        """Copies a prefetched hit from lower tiers into the pool, if it fits. Returns the bytes."""
+        contents, chain, counters = self._contents, load.chain, self._remotes.counters
+        located = zip(load.search.plan.keys_of(load.pages), load.locations, strict=True)
+        lower = {key: at for key, at in located if at and at.tier != POOL}
+        keys = list(lower)
+
+        def is_valid() -> bool:
+            with contents as store:
+                return store.renew(load.lease_id, 0)
+
+        def reserve(store: TieredStore, lease: LeaseId, protected: Container[int]) -> Reservation:
+            if not (keys and contents.admits(chain.origin, chain.began_at) and is_valid()):
+                return Reservation()
+            return store.begin_prefetch(lease, keys, chain.origin, protected)
+
+        source = OwnPages(contents.media, keys, list(lower.values()), is_valid)
+        try:
+            with self._mover.move(source, range(len(keys)), reserve, load.deadline) as moved:
+                counters.add("promoted_bytes", moved.bytes_by_path.total())
+                return moved.bytes_by_path.total()
+        except Exception:
+            counters.add("failed_promotions")
+            raise
+
+    def _abandon(self, load: _Load) -> None:
+        with self._contents as store:
+            store.release(load.lease_id)
+        for each in load.remote:
+            each.read.close()

@@ -20,7 +20,7 @@ _RENAMED: dict[str, Series] = {
 _LABELLED = {"pulled_bytes": catalogue.PULLED_BYTES, "failed_pulls": catalogue.FAILED_PULLS}
 
 
-def readings(stats: ShardStats, num_ranks: int) -> dict[Series, int]:
+def metric_values(stats: ShardStats, num_ranks: int) -> dict[Series, int]:
     """Each counter's total and each gauge's value."""
     found = {_series(name): count for name, count in stats.counters.items()}
     found[catalogue.ATTACHED_RANKS, ()] = num_ranks

@@ -4,16 +4,19 @@ import contextlib
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 
+from kvcluster.background import Loop
 from kvcluster.config.schema import Timeouts
 from kvcluster.errors import UnavailableError, one_line
 from kvcluster.index.interface import Batch, Index, IndexFullError, TierKind
 from kvcluster.metrics.counters import Counters
 from kvcluster.protocol.records import ShardRecord
 from kvcluster.shard.contents import Contents
+from kvcluster.store.records import Event, Stored
 
 logger = logging.getLogger(__name__)
 
@@ -45,15 +48,17 @@ class Publisher:
         self._applied = 0
         self._unsent: dict[TierKind, dict[bytes, bool]] = {tier: {} for tier in tiers}
         self._batch: Batch | None = None  # sent again until the index has acknowledged it
+        self._events: deque[Event] = deque()
+        contents.listeners.append(self._events.extend)
         self._changed = threading.Condition()
         self._next_beat_at = 0.0
         self._asked = self._served = 0
-        self._closed = False
-        self._thread = threading.Thread(target=self._run, name="kvcluster-publish", daemon=True)
+        self._is_unfinished = False
+        self._loop = Loop("publish", self._publish, timeouts.heartbeat_s)
 
     def start(self) -> None:
         """Call it once the shard can serve: from now on others will find it."""
-        self._thread.start()
+        self._loop.start(at_once=True)
 
     def sync(self, *, wait: bool, record_changed: bool = False) -> None:
         """Publishes now. With `wait`, a later lookup sees it, unless the index is down."""
@@ -63,36 +68,32 @@ class Publisher:
             if self.failure:
                 return
             self._asked = asked = self._asked + 1
-            self._changed.notify_all()
+            self._loop.wake()
             if wait:
                 self._changed.wait_for(lambda: self._served >= asked, self._timeouts.index_s)
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-        self._thread.join()
+        self._loop.close()
         with contextlib.suppress(UnavailableError):  # then the heartbeat lapses
             self._index.withdraw(self._name, self._incarnation)
 
-    def _run(self) -> None:
-        unfinished = False
-        while not self._closed:
-            with self._changed:
-                idle_s = 0 if unfinished else self._next_beat_at - time.monotonic()
-                self._changed.wait_for(lambda: self._closed or self._asked > self._served, idle_s)
-                asked, beat = self._asked, time.monotonic() >= self._next_beat_at
-                if beat:
-                    self._next_beat_at = time.monotonic() + self._timeouts.heartbeat_s
-            try:
-                unfinished = self._round(beat or bool(self.failure), sweep=beat or unfinished)
-            except Exception as error:  # this thread must outlive any one failure
-                unfinished = False
-                self._counters.add("index_failures")
-                self._set_failure(one_line(error))
-            with self._changed:
-                self._served = asked
-                self._changed.notify_all()
+    def _publish(self) -> float:
+        """Runs one round, and returns the seconds until the next is due."""
+        with self._changed:
+            asked, beat = self._asked, time.monotonic() >= self._next_beat_at
+            if beat:
+                self._next_beat_at = time.monotonic() + self._timeouts.heartbeat_s
+        sweep, self._is_unfinished = beat or self._is_unfinished, False
+        try:
+            self._collect()  # also while the index is down, so that the events do not pile up
+            self._is_unfinished = self._round(beat or bool(self.failure), sweep)
+        except Exception as error:
+            self._counters.add("index_failures")
+            self._set_failure(one_line(error))
+        with self._changed:
+            self._served = asked
+            self._changed.notify_all()
+            return 0 if self._is_unfinished else max(self._next_beat_at - time.monotonic(), 0)
 
     def _round(self, beat: bool, sweep: bool) -> bool:
         """True if work is left."""
@@ -115,7 +116,6 @@ class Publisher:
                 full, self._batch = str(error), replace(batch, added=[])
                 unsent = self._unsent[batch.tier]
                 self._unsent[batch.tier] = dict.fromkeys(batch.added, True) | unsent
-                self._collect(everything=False)
             else:
                 self._applied, self._batch = batch.number, None
         return True
@@ -133,13 +133,12 @@ class Publisher:
                 return False
             self._counters.add("index_rebuilds")
             self._applied, self._batch = 0, None
-            self._collect(everything=True)
+            self._collect_everything()
         return True
 
     def _next_batch(self, only_removals: bool) -> Batch | None:
-        if not any(self._unsent.values()):
-            self._collect(everything=False)
-        # The host tier first, so that a demoted page is listed there before it leaves the pool.
+        self._collect()
+        # The host tier first, so that an offloaded page is listed there before it leaves the pool.
         for tier, unsent in reversed(self._unsent.items()):
             sendable = (key for key, present in unsent.items() if not (only_removals and present))
             if keys := list(islice(sendable, _BATCH_KEYS)):
@@ -152,13 +151,24 @@ class Publisher:
                 )
         return None
 
-    def _collect(self, everything: bool) -> None:
+    def _collect(self) -> None:
+        """A page that comes and goes cancels out, which bounds the backlog during an outage."""
+        kinds = list(self._unsent)
+        while self._events:
+            event = self._events.popleft()
+            unsent, is_present = self._unsent[kinds[event.tier]], isinstance(event, Stored)
+            for key in event.keys:
+                if unsent.pop(key, None) is None:
+                    unsent[key] = is_present
+
+    def _collect_everything(self) -> None:
         if self._contents.geometry is None:
             return
-        with self._contents:
-            drained = [store.drain_changes(everything) for store in self._contents.stores]
-        for tier, changes in zip(self._unsent, drained, strict=False):
-            self._unsent[tier] = changes if everything else self._unsent[tier] | changes
+        with self._contents as store:
+            self._events.clear()
+            stored = [store.keys_in(tier) for tier in range(store.num_tiers)]
+        for kind, keys in zip(self._unsent, stored, strict=False):
+            self._unsent[kind] = dict.fromkeys(keys, True)
 
     def _set_failure(self, failure: str | None) -> None:
         if failure and not self.failure:

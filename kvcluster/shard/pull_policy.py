@@ -3,33 +3,36 @@
 import contextlib
 import threading
 import time
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
 from kvcluster.config.schema import Config
-from kvcluster.errors import KVClusterError
+from kvcluster.errors import DeviceStuckError, KVClusterError, TransferError
 from kvcluster.index.directory import Directory, Members
-from kvcluster.metrics.counters import Counters
-from kvcluster.protocol.records import RankRecord
+from kvcluster.memory.medium import Slots
+from kvcluster.protocol.records import RankRecord, ShardRecord
+from kvcluster.routing.pull_cost import MIN_TIMED_BYTES, Missing, PullCost, Puller, pull_cost
 from kvcluster.routing.speeds import Speeds, should_pull
 from kvcluster.shard.contents import Contents
-from kvcluster.shard.link_speeds import MIN_TIMED_BYTES, Gauges, pull_seconds
-from kvcluster.shard.puller import PeerFinder, Puller
-from kvcluster.shard.survey import Cells, Survey
+from kvcluster.shard.mover import cut, grouped
+from kvcluster.shard.remote_read import RemoteRead, Remotes
+from kvcluster.shard.search import Search
+from kvcluster.store.load_plan import PageNumbers
 
 _PROBE_BYTES = 32 << 20
+_Ranks = tuple[tuple[bytes, RankRecord], ...]
+_ByHolders = dict[frozenset[bytes], PageNumbers]
 
 
 @dataclass
-class _Verdict:
+class _Agreement:
     pulls: bool
     num_unheard: int
     expires_at: float
 
 
-class Verdicts:
+class Agreements:
     """Rank 0's shard keeps a worker's first choice for a prompt, and every rank follows it.
 
     The ranks take the shortest of their hits, so one that pulled alone would have waited in vain.
@@ -38,136 +41,137 @@ class Verdicts:
     def __init__(self, keep_s: float) -> None:
         self._keep_s = keep_s
         self._lock = threading.Lock()
-        self._open: dict[tuple[str, bytes], _Verdict] = {}
+        self._open: dict[tuple[str, bytes], _Agreement] = {}
 
-    def decide(self, worker: str, num_ranks: int, prompt: bytes, pulls: bool) -> bool:
+    def agree_to_pull(self, worker: str, num_ranks: int, prompt: bytes, pulls: bool) -> bool:
         now = time.monotonic()
         with self._lock:
             self._open = {
                 k: v for k, v in self._open.items() if v.expires_at > now and v.num_unheard
             }
-            verdict = self._open.setdefault(
-                (worker, prompt), _Verdict(pulls, num_ranks, now + self._keep_s)
+            agreement = self._open.setdefault(
+                (worker, prompt), _Agreement(pulls, num_ranks, now + self._keep_s)
             )
-            verdict.num_unheard -= 1
-            return verdict.pulls
+            agreement.num_unheard -= 1
+            return agreement.pulls
 
 
-class Weigher:
+class PullPolicy:
     def __init__(
         self,
         incarnation: bytes,
         config: Config,
         contents: Contents,
         directory: Directory,
-        puller: Puller,
-        find_peer: PeerFinder,
-        gauges: Gauges,
-        counters: Counters,
+        remotes: Remotes,
     ) -> None:
-        self.verdicts = Verdicts(config.timeouts.call_s)
+        self.agreements = Agreements(config.timeouts.call_s)
         self._incarnation = incarnation
         self._mode = config.cache.pull
-        self._call_s = config.timeouts.call_s
         self._contents = contents
         self._directory = directory
-        self._puller = puller
-        self._find_peer = find_peer
-        self._gauges = gauges
-        self._counters = counters
+        self._remotes = remotes
 
-    def weigh(self, survey: Survey, *, is_agreed: bool, with_ranks: bool) -> int:
-        """Keeps the survey to the worker's own shards if that is sooner, and returns the blocks
-        so given up. `with_ranks` is for a choice that every rank makes, each on its shard."""
-        if (
-            self._mode == "always"
-            or (is_agreed and self._mode == "auto")
-            or not survey.has_claims()
-        ):
+    def apply(self, search: Search, *, is_agreed: bool, with_ranks: bool) -> int:
+        """Keeps the search to the worker's own shards if computing is sooner, and returns the
+        blocks so given up. `with_ranks` is for a choice that every rank makes, each on its shard."""
+        plan, mode = search.plan, self._mode
+        if mode == "always" or (is_agreed and mode == "auto") or not plan.has_holders():
             return 0
-        members, rank = self._directory.last_known(), survey.reader.rank
+        members, rank = self._directory.last_known(), search.reader.rank
         worker = members.workers.get(rank.worker)
         is_listed = worker is not None and worker.profile == rank.profile
         ranks = worker.ranks if worker and is_listed else ((self._incarnation, rank),)
-        own = {shard for shard, _ in ranks}
-        if self._mode == "auto":
-            prefill = self._gauges.prefill.get(rank.worker) or members.prefill_speed(rank.worker)
-            if not prefill or self._pulls(survey, members, ranks, prefill, with_ranks):
+        if mode == "auto":
+            told = self._remotes.speeds.prefill.get(rank.worker)
+            prefill = told or members.prefill_speed(rank.worker)
+            if not prefill or self._pulls(search, members, ranks, prefill, with_ranks):
                 return 0
-        hoped = survey.hit()
-        survey.keep_to(own)
-        if num_blocks := hoped - survey.hit():
-            self._counters.add("declined_pulls")
+        hoped = plan.hit()
+        plan.keep_to({shard for shard, _ in ranks})
+        if num_blocks := hoped - plan.hit():
+            self._remotes.counters.add("declined_pulls")
         return num_blocks
 
     def _pulls(
-        self,
-        survey: Survey,
-        members: Members,
-        ranks: tuple[tuple[bytes, RankRecord], ...],
-        prefill: float,
-        with_ranks: bool,
+        self, search: Search, members: Members, ranks: _Ranks, prefill: float, with_ranks: bool
     ) -> bool:
-        own, hoped = {shard for shard, _ in ranks}, survey.hit()
-        if not (gain := hoped - survey.hit(among=own)):
+        own, hoped = {shard for shard, _ in ranks}, search.plan.hit()
+        if not (gain := hoped - search.plan.hit(among=own)):
             return True
-        remote = survey.beyond(hoped, own)
-        seconds, num_bytes = max(self._cost(survey, remote, members, *each) for each in ranks)
+        remote = search.plan.beyond(hoped, own)
+        seconds, num_bytes = self._cost(search, remote, members, ranks)
         if num_bytes < MIN_TIMED_BYTES:
             return True
-        rank = survey.reader.rank
+        rank = search.reader.rank
         speeds = Speeds(prefill_tokens_per_s=prefill, link_bytes_per_s=num_bytes / seconds)
         pulls = should_pull(gain * rank.profile.namespace.block_size, num_bytes, speeds)
         if with_ranks and len(ranks) > 1:
             with contextlib.suppress(KVClusterError):  # then that rank will miss anyway
-                first, deadline = members.shards[ranks[0][0]], time.monotonic() + self._call_s
+                first = members.shards[ranks[0][0]]
                 is_here = first.incarnation == self._incarnation
-                keeper = self.verdicts if is_here else self._find_peer(first, deadline)
-                pulls = keeper.decide(rank.worker, len(ranks), survey.last_hash, pulls)
+                keeper = self.agreements if is_here else self._remotes.peers.prompt(first)
+                pulls = keeper.agree_to_pull(
+                    rank.worker, len(ranks), search.block_hashes[-1], pulls
+                )
         if not pulls:
-            self._probe(survey, remote)
+            self._probe_links(search, remote)
         return pulls
 
     def _cost(
-        self,
-        survey: Survey,
-        remote: dict[frozenset[bytes], Cells],
-        members: Members,
-        shard: bytes,
-        rank: RankRecord,
-    ) -> tuple[float, int]:
-        """One rank's seconds and bytes."""
-        sizes = np.array(
-            [
-                self._contents.page_bytes(tag) * (tag in rank.slice_tags)
-                for tag in survey.reader.tags
-            ]
+        self, search: Search, remote: _ByHolders, members: Members, ranks: _Ranks
+    ) -> PullCost:
+        tags = search.reader.tags
+        missing = [
+            Missing(tags[number], count * self._contents.page_bytes(tags[number]), holders)
+            for holders, pages in remote.items()
+            for number, count in enumerate(np.bincount(pages % len(tags)).tolist())
+            if count
+        ]
+        fresh = self._remotes.speeds.link_speeds()
+        pullers = (
+            Puller(
+                rank.slice_tags,
+                fresh if shard == self._incarnation else members.shards[shard].link_speeds,
+            )
+            for shard, rank in ranks
         )
-        pieces = Counter[frozenset[bytes]]()
-        for owners, cells in remote.items():
-            if num_bytes := int(sizes[survey.blocks_and_rows(cells)[1]].sum()):
-                pieces[owners] = num_bytes
-        speeds = (
-            self._gauges.link_speeds()
-            if shard == self._incarnation
-            else members.shards[shard].link_speeds
-        )
-        owned = ((size, map(survey.shards.__getitem__, owners)) for owners, size in pieces.items())
-        return pull_seconds(speeds, owned), pieces.total()
+        links = {holder: shard.link_name for holder, shard in search.shards.items()}
+        return pull_cost(missing, pullers, links)
 
-    def _probe(self, survey: Survey, remote: dict[frozenset[bytes], Cells]) -> None:
-        """An unused link is not measured, so time some pages over it, off the load's path."""
-        for incarnation in set().union(*remote):
-            owner = survey.shards[incarnation]
-            link = self._gauges.link(owner)
+    def _probe_links(self, search: Search, remote: _ByHolders) -> None:
+        """An unused link is not measured, so this times some pages over it, off the load's path."""
+        for holder in set().union(*remote):
+            owner = search.shards[holder]
+            link = self._remotes.speeds.link(owner)
             if link.claim_probe():
-                claimed = [cells for owners, cells in remote.items() if incarnation in owners]
-                keys = survey.keys(np.sort(np.concatenate(claimed)))
+                listed = [pages for holders, pages in remote.items() if holder in holders]
+                keys = search.plan.keys_of(np.sort(np.concatenate(listed)))
                 num_bytes = max(min(_PROBE_BYTES, int(link.value)), 2 * MIN_TIMED_BYTES)
                 keys = keys[: num_bytes // min(map(self._contents.page_bytes, keys)) + 1]
                 threading.Thread(
-                    target=self._puller.probe,
-                    args=(owner, keys),
-                    name="kvcluster-probe",
-                    daemon=True,
+                    target=self._probe, args=(owner, keys), name="kvcluster-probe", daemon=True
                 ).start()
+
+    def _probe(self, owner: ShardRecord, keys: list[bytes]) -> None:
+        deadline = time.monotonic() + self._remotes.pull_s
+        with (
+            contextlib.suppress(TransferError),  # it has been counted
+            contextlib.closing(self._remotes.begin_read(owner, keys, deadline)) as read,
+        ):
+            self._read_and_discard(read, deadline)
+        self._remotes.counters.add("link_probes")
+
+    def _read_and_discard(self, read: RemoteRead, deadline: float) -> None:
+        window, page_bytes = self._contents.window, self._contents.page_bytes
+        kinds = ((read.tier_of(at), page_bytes(read.keys[at])) for at in read.granted)
+        slot, is_stuck = window.acquire() or 0, False
+        try:
+            for (_, size), positions in grouped(read.granted, kinds).items():
+                for some in cut(positions, window.slot_bytes // size):
+                    read.read(some, Slots.packed(window.medium, slot, len(some), size), deadline)
+        except DeviceStuckError:
+            is_stuck = True  # the device may yet write to the slot
+            raise
+        finally:
+            window.release([] if is_stuck else [slot])

@@ -8,7 +8,7 @@ from kvcluster.protocol.records import RankRecord
 
 
 class Reader:
-    """Its rows are the engine's slices: this rank's own first, then those of other ranks."""
+    """It numbers the engine's slices: this rank's own first, then those of other ranks."""
 
     def __init__(self, rank: RankRecord, replicas: tuple[tuple[int, int], ...]) -> None:
         self.rank = rank
@@ -19,18 +19,16 @@ class Reader:
         self._hashers = [RankHasher(tag) for tag in self.tags]
         self._replicas = replicas
 
-    def keys(self, block_hashes: list[bytes]) -> list[bytes]:
-        """Block by block, each with all its rows."""
-        keys = [b""] * (len(block_hashes) * len(self._hashers))
-        for row, hasher in enumerate(self._hashers):
-            keys[row :: len(self._hashers)] = hasher.keys(block_hashes)
+    def keys(self, block_hashes: list[bytes], *, own_only: bool = False) -> list[bytes]:
+        """Returns the storage keys block by block, each with all its slices."""
+        hashers = self._hashers[: self.num_own] if own_only else self._hashers
+        keys = [b""] * (len(block_hashes) * len(hashers))
+        for number, hasher in enumerate(hashers):
+            keys[number :: len(hashers)] = hasher.keys(block_hashes)
         return keys
 
-    def own_keys(self, block_hashes: list[bytes]) -> list[list[bytes]]:
-        return [hasher.keys(block_hashes) for hasher in self._hashers[: self.num_own]]
-
-    def keeps(self, blocks: NDArray[np.intp], rows: NDArray[np.intp]) -> NDArray[np.bool_]:
+    def keeps(self, blocks: NDArray[np.intp], slices: NDArray[np.intp]) -> NDArray[np.bool_]:
         """False for each page that another rank with the same bytes stores for both."""
-        positions, copies = np.array(self._replicas)[rows].T
+        positions, copies = np.array(self._replicas)[slices].T
         kept: NDArray[np.bool_] = blocks % copies == positions
         return kept

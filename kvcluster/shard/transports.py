@@ -1,120 +1,82 @@
-"""The puller's side of one transfer: picks the transport and runs it."""
+"""A shard's transports, in the order in which a read tries them."""
 
 import contextlib
 import logging
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import cast
+from collections.abc import Collection, Iterator
+from typing import Any
 
-from kvcluster.errors import PoolError, TransferError, UnavailableError
-from kvcluster.memory.device import DeviceMemory
-from kvcluster.memory.extents import Extent
-from kvcluster.memory.host import HostBuffer, HostMemory
-from kvcluster.memory.mapping import MappedPool, PoolMemory
-from kvcluster.protocol.engine import PeerApi
+from kvcluster.config.schema import Config
+from kvcluster.errors import TransferError
+from kvcluster.memory.medium import Medium
+from kvcluster.metrics.counters import Counters
+from kvcluster.protocol.peer import PeerApi
 from kvcluster.protocol.records import Placement, ShardRecord
+from kvcluster.transport.interface import Tickets, Transport
+from kvcluster.transport.mapped import MappedTransport
+from kvcluster.transport.nccl.cupy_fabric import CupyFabric
 from kvcluster.transport.nccl.links import NcclLinks
-from kvcluster.transport.tcp import server as tcp
+from kvcluster.transport.nccl.transport import NcclTransport
+from kvcluster.transport.tcp.client import TcpTransport
+from kvcluster.transport.tcp.server import TcpServer
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Move:
-    owner: ShardRecord
-    peer: PeerApi
-    ticket: bytes
-    keys: list[bytes]
-    source: list[Extent]
-    destination: list[Extent]
-    deadline: float
-    tcp_only: bool = False
-    below: HostBuffer | None = None
-    """The host tier, if `destination` is there. Only TCP reaches it."""
-
-
 class Transports:
     def __init__(
-        self, placement: Placement, memory: PoolMemory, links: NcclLinks | None, call_s: float
+        self,
+        config: Config,
+        placement: Placement,
+        ordinal: int | None,
+        host: str,
+        incarnation: bytes,
+        tickets: Tickets,
+        counters: Counters,
     ) -> None:
-        self._placement = placement
-        self._memory = memory
-        self._links = links
-        self._call_s = call_s
-        self._neighbours: dict[bytes, MappedPool | None] = {}  # None: it cannot be mapped
+        """`ordinal` is the number of the shard's GPU, and `host` the address to listen on."""
+        self._nccl: NcclTransport | None = None
+        if ordinal is not None and config.transfer.nccl:
+            try:
+                fabric, max_links = CupyFabric(ordinal), config.transfer.max_nccl_links
+            except TransferError as error:
+                logger.warning("%s will pull over TCP: %s", placement.name, str(error))
+            else:
+                links = NcclLinks(fabric, incarnation, tickets, max_links, counters)
+                self._nccl = NcclTransport(placement, links)
+        with contextlib.ExitStack() as stack:
+            self.tcp: Transport = TcpTransport()
+            self._all: list[Transport] = [*filter(None, [self._nccl]), self.tcp]
+            stack.callback(self._close_all)
+            socket, timeouts = placement.socket(config.name), config.timeouts
+            self._all.insert(0, MappedTransport(placement, socket, tickets, timeouts.call_s))
+            self.tcp_server = TcpServer(host, tickets, timeouts.pull_s)
+            stack.callback(self.tcp_server.close)
+            self.close = stack.pop_all().close
 
-    def is_near(self, owner: ShardRecord) -> bool:
-        """By Ray node and not by machine, so that local mode takes a cluster's paths."""
-        return owner.placement.node_id == self._placement.node_id
+    @property
+    def num_nccl_links(self) -> int:
+        return self._nccl.links.num_links if self._nccl else 0
 
-    def run(self, move: Move) -> str:
-        """Fills the destination, settles the ticket, and names the transport that it used."""
-        if self.is_near(move.owner):
-            if not move.tcp_only and self._copy_from_neighbour(move):
-                # Here, or the traceback of a dead owner's error would keep its pool mapped.
-                if not move.peer.settle(move.ticket):
-                    raise TransferError("the owner's lease ran out during the copy", "lease")
-                return "mapped"
-        elif (
-            self._links
-            and not move.tcp_only
-            and move.owner.placement.gpu
-            and self._links.pull(
-                move.peer,
-                move.owner.incarnation,
-                move.ticket,
-                move.keys,
-                move.source,
-                move.destination,
-                move.deadline,
-            )
-        ):
-            return "nccl"
-        tcp.pull(
-            move.owner.tcp_address,
-            move.ticket,
-            move.keys,
-            cast(PoolMemory, move.below) if move.below else self._memory,
-            move.destination,
-            move.deadline,
-        )
-        return "tcp"
+    def joining(
+        self, owner: ShardRecord, peer: PeerApi, tier: int, destination: Medium
+    ) -> Iterator[Transport]:
+        """Yields those that can read that tier into that medium. The last is always TCP."""
+        return (each for each in self._all if each.joins(owner, peer, tier, destination))
 
-    def unmap_dead(self) -> None:
-        """A mapping keeps a dead shard's memory allocated, where its successor needs it."""
-        for incarnation, pool in list(self._neighbours.items()):
-            if pool and not pool.is_alive():
-                self._neighbours.pop(incarnation, None)
+    def note_read(self, owner: ShardRecord, num_bytes: int) -> None:
+        if self._nccl:
+            self._nccl.note_read(owner, num_bytes)
 
-    def prune(self, live: Collection[bytes]) -> None:
-        for incarnation in set(self._neighbours) - set(live):
-            self._neighbours.pop(incarnation, None)
-        if self._links:
-            self._links.prune(live)
-
-    def _copy_from_neighbour(self, move: Move) -> bool:
-        pool = self._mapping(move.owner)
-        ours, theirs = self._memory, pool.memory if pool else None
-        if isinstance(ours, HostMemory) and isinstance(theirs, HostMemory):  # noqa: SIM114
-            ours.copy_from(theirs, move.source, move.destination)
-        elif isinstance(ours, DeviceMemory) and isinstance(theirs, DeviceMemory):
-            ours.copy_from(theirs, move.source, move.destination)
-        else:
-            return False
-        return True
-
-    def _mapping(self, owner: ShardRecord) -> MappedPool | None:
-        with contextlib.suppress(KeyError):
-            return self._neighbours[owner.incarnation]
-        try:
-            pool = MappedPool(
-                owner.socket, self._call_s, prefault=False, from_gpu=self._placement.gpu
-            )
-        except PoolError as error:
-            logger.warning("pulls from %s will use TCP: %s", owner.name, error)
-            self._neighbours[owner.incarnation] = None
+    def answer(self, transport: str, method: str, *arguments: Any) -> Any:
+        """Passes a message to its transport. A shard without that one answers None."""
+        if self._nccl is None or transport != self._nccl.name:
             return None
-        if pool.incarnation != owner.incarnation:
-            raise UnavailableError(f"{owner.name} has restarted")
-        self._neighbours[owner.incarnation] = pool
-        return pool
+        return getattr(self._nccl.links, method)(*arguments)
+
+    def tidy(self, live: Collection[bytes] | None) -> None:
+        for transport in self._all:
+            transport.tidy(live)
+
+    def _close_all(self) -> None:
+        for transport in self._all:
+            transport.close()

@@ -1,11 +1,14 @@
-"""What the store remembers about a page and about a lease."""
+"""What the store remembers about a page, and what it tells its callers."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kvcluster.pool.allocator import Handle
+
+POOL = 0
+"""The number of the first tier. The host tier, if there is one, is 1."""
 
 
 @dataclass(frozen=True)
@@ -23,15 +26,12 @@ class Page:
     key: bytes
     handle: Handle
     origin: Origin
-    pins: int = 0
+    num_leases: int = 0
     committed: bool = False
-    transient: bool = True
-    """It is not written yet, or another rank stores it. It is here only while leased, and the
-    index does not hear of it."""
     due_at: float = -math.inf
     """Pages are evicted in this order."""
     is_spare: bool = False
-    """A peer keeps it too, so it goes before any that is not."""
+    """A peer keeps it too, so it is evicted before any page that is not spare."""
     run: "Run | None" = field(default=None, repr=False)
     """Its place in the order of eviction, while it is unleased."""
 
@@ -43,27 +43,66 @@ class Grant(NamedTuple):
     """A policy's answer to a save."""
 
     seconds: Sequence[float]
-    """For each page of the chain."""
+    """How long to keep each page of the chain."""
     num_shared: int
     """Its first pages may have other tails, so they keep a later due time that they already had."""
 
 
-class LeaseId(NamedTuple):
-    """The owner chooses the number, so it can name a lease whose grant it never saw."""
+class Location(NamedTuple):
+    tier: int
+    offset: int
+    """The page's first byte in that tier's medium."""
 
-    owner: bytes
-    number: int
+
+@dataclass(frozen=True)
+class Range:
+    """Pages of one slice that lie in one medium, which an engine copies in one go."""
+
+    tier: int
+    slice_number: int
+    """Among the rank's own slices."""
+    blocks: list[int]
+    """Ascending."""
+    offsets: list[int]
 
 
-@dataclass(slots=True)
-class Lease:
-    pages: list[Page]
-    """In chain order. The committed ones are pinned; the others are reserved for the owner."""
-    expires_at: float
-    """Infinite for a writer that has not exited, since it may write at any time."""
-    is_void: bool = False
-    """It was invalidated. Its slots stay its own until it ends, but nothing comes of it."""
-    is_save: bool = False
-    """An engine writes it, so the policy hears of it."""
-    due_at: Mapping[bytes, float] | None = None
-    """For pages that come from a peer, and keep their worth."""
+@dataclass(frozen=True)
+class Reservation:
+    """The room that a write was given."""
+
+    locations: Mapping[int, Location] = field(default_factory=dict)
+    """Where to write, by position in the keys asked for. If it is empty, no lease is open."""
+    num_pages: int = 0
+    """How many of the first keys the store will hold once the write is committed."""
+
+
+class Stored(NamedTuple):
+    """These pages became readable in a tier."""
+
+    tier: int
+    keys: list[bytes]
+
+
+class Removed(NamedTuple):
+    """These pages left a tier. The cause is `spare` if they were evicted while a peer had them."""
+
+    tier: int
+    keys: list[bytes]
+    cause: Literal["evicted", "spare", "invalidated"]
+
+
+Event = Stored | Removed
+
+
+@dataclass(frozen=True, kw_only=True)
+class TierUse:
+    capacity_bytes: int = 0
+    used_bytes: int = 0
+    spare_bytes: int = 0
+    leased_bytes: int = 0
+    num_pages: int = 0
+    num_leases: int = 0
+    num_evictions: int = 0
+    num_lost: int = 0
+    """Evicted pages of which neither the next tier nor a peer had a copy."""
+    bytes_by_band: dict[str, int] = field(default_factory=dict)

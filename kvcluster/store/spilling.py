@@ -3,18 +3,15 @@
     coldest first    free  s s s  c c | c c c c c c | . . . . . .     s: spare   c: last copy
                      |-- headroom ----|-- offered --|
 
-The headroom is what this shard's next saves will take, so the last copies in it are spilled, if
-a peer offers room or colder pages. A shard with no engine has none, and only receives.
+Spills leave from a shard's last tier and land in the peer's, since that is where pages die. The
+headroom is what this shard's next saves will take, so the last copies in it are spilled, if a peer
+offers room or colder pages. A shard with no engine has no headroom, and only receives.
 
-A shard has one `Spills`, and calls it under the store's lock:
-
-    each heartbeat   get a `report` from those that `whom_to_ask` names, and pass every peer's
+    each heartbeat   ask those that `whom_to_ask` names for their `gossip`, and pass every peer's
                      latest to `hear`
-    after a save     while `spill := plan()`, have `spill.peer` fetch it:
-      the peer         reserve(lease, spill.keys, origins, worths=spill.worths), copy, commit,
-                       and answer with `has(spill.keys)`
-      this shard       `store.mark_spare(the keys that the peer has)`
-    after a pull     the *owner* calls `lent(keys that the puller stored)`
+    after a save     while `spill := plan()`, have `spill.peer` fetch it, and `mark_spare` what
+                     the peer then has
+    after a pull     the *owner* calls `kept_by_peer` with the keys that the puller stored
 
 A pull makes the owner's copy the spare one, not the puller's. The puller is about to save the
 prefix's new tail, and would otherwise evict the prefix from under it.
@@ -22,12 +19,13 @@ prefix's new tail, and would otherwise evict the prefix from under it.
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from kvcluster.store.eviction.policy import EvictionPolicy
 from kvcluster.store.records import Origin, Page
-from kvcluster.store.store import Store
+from kvcluster.store.tier import Tier
 
 _MAX_PAGES = 4096  # bounds a scan, which holds the shard's lock
 _BATCH_BYTES = 256 << 20
@@ -36,38 +34,39 @@ _MIN_GAIN = 0.5
 """A page is spilled only to live longer by this share of the time that its shard takes to refill.
 It is held twice until it is evicted, so among equally busy shards spilling would lose hits."""
 _HOT_S = 10.0
-_MAX_LENT = 1024
+_MAX_PULLED_PREFIXES = 1024
 _PEERS_PER_BEAT = 8
-_NEWS_ROUNDS = 5  # so that a peer may miss some
+_GOSSIP_ROUNDS = 5  # so that a peer may miss some
 
 
 def whom_to_ask(own: bytes, shards: Collection[bytes], beat: int) -> list[bytes]:
-    """A few of the others, in turn, so that a shard's traffic does not grow with the cluster.
+    """Returns a few of the others, in turn, so that gossip does not grow with the cluster.
 
-    Each starts after its own place in one order, which spreads the questions evenly too.
+    Each shard starts after its own place in one order, which spreads the questions evenly too.
     """
     peers = sorted((each for each in shards if each != own), key=lambda each: (each < own, each))
     count = min(len(peers), _PEERS_PER_BEAT)
     return [peers[(beat * count + n) % len(peers)] for n in range(count)]
 
 
-def news_span_s(num_shards: int, heartbeat_s: float) -> float:
-    """How far back a report's news must reach, for peers that ask in turn."""
+def gossip_span_s(num_shards: int, heartbeat_s: float) -> float:
+    """Returns how far back a shard's recent saves must reach, for peers that ask in turn."""
     beats_per_round = max(1, math.ceil((num_shards - 1) / _PEERS_PER_BEAT))
-    return _NEWS_ROUNDS * beats_per_round * max(heartbeat_s, 1.0)
+    return _GOSSIP_ROUNDS * beats_per_round * max(heartbeat_s, 1.0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
-    """What a shard tells its peers. It is plain data for msgspec."""
+class Gossip:
+    """What a shard tells its peers."""
 
     number: int
     capacity_pages: int
     room_bytes: int
     """Free or spare, beyond its headroom."""
     cold: tuple[tuple[float, int], ...]
-    """The last copies that it would give up next, coldest first: (highest worth, bytes)."""
-    news: bytes
+    """The last copies that it would give up next, coldest first: (highest priority, bytes)."""
+    recent_saves: bytes
+    """For the peers' eviction policies."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +75,20 @@ class Spill:
     keys: list[bytes]
     """Warmest first, so prefixes before their tails. They may be of several chains."""
     origins: list[Origin]
-    worths: list[float]
+    priorities: list[float]
+
+    def part(self, wanted: Iterable[bool]) -> "Spill":
+        chosen = [position for position, is_wanted in enumerate(wanted) if is_wanted]
+        return Spill(
+            peer=self.peer,
+            keys=[self.keys[each] for each in chosen],
+            origins=[self.origins[each] for each in chosen],
+            priorities=[self.priorities[each] for each in chosen],
+        )
 
 
 @dataclass
-class _Offer:
+class _PeerRoom:
     number: int
     steps: list[tuple[float, int]]
     """(due time, bytes) of what the peer would give up, coldest last."""
@@ -89,7 +97,7 @@ class _Offer:
     def due_at(self) -> float:
         return self.steps[-1][0] if self.steps else math.inf
 
-    def take(self, num_bytes: int) -> None:
+    def use_up(self, num_bytes: int) -> None:
         while self.steps and num_bytes > 0:
             due_at, size = self.steps.pop()
             if size > num_bytes:
@@ -98,119 +106,163 @@ class _Offer:
 
 
 class Spills:
-    def __init__(
-        self, store: Store, clock: Callable[[], float], batch_bytes: int = _BATCH_BYTES
-    ) -> None:
-        self._store = store
-        self._clock = clock
-        self._batch_bytes = batch_bytes
-        geometry = store.allocator.geometry
-        self._capacity_bytes = geometry.total_bytes - geometry.floor_bytes
-        self._num_reports = 0
-        self._turnover_s = self._recent_s = self._recent_bytes = 0.0
-        self._timed = (clock(), store.saved_bytes)
-        self._offers: dict[bytes, _Offer] = {}
-        self._lent_at: OrderedDict[bytes, float] = OrderedDict()
+    """A `TieredStore` has one, as its `spills`."""
 
-    def report(self, news: bytes = b"") -> Report:
+    def __init__(
+        self, tiers: Sequence[Tier], policy: EvictionPolicy, clock: Callable[[], float]
+    ) -> None:
+        self._tiers = tiers
+        self._last = tiers[-1]
+        self._policy = policy
+        self._clock = clock
+        self._num_told = 0
+        self._turnover_s = self._recent_s = self._recent_bytes = 0.0
+        self._timed = (clock(), 0)
+        self._rooms: dict[bytes, _PeerRoom] = {}
+        self._pulled_at: OrderedDict[bytes, float] = OrderedDict()
+
+    def gossip(self, span_s: float) -> Gossip:
         now = self._clock()
         room = self._room_bytes() - self._headroom_bytes()
         self._time_turnover(now)
-        self._num_reports += 1
-        return Report(
-            number=self._num_reports,
-            capacity_pages=self._capacity_pages(),
+        self._num_told += 1
+        return Gossip(
+            number=self._num_told,
+            capacity_pages=_capacity_pages(self._last),
             room_bytes=max(0, room),
             cold=tuple(self._cold_steps(max(0, -room), now)),
-            news=news,
+            recent_saves=self._policy.recent_saves(span_s),
         )
 
-    def hear(self, reports: Mapping[bytes, Report]) -> None:
-        """By incarnation, the latest report of every other shard that takes spills.
+    def hear(self, latest: Mapping[bytes, Gossip]) -> None:
+        """Takes, by incarnation, the latest gossip of every other shard that accepts spills.
 
         Call it also when there is no peer: the policy learns its capacity here.
         """
-        now, offers, news = self._clock(), {}, []
-        for peer, report in reports.items():
-            offer = self._offers.get(peer)
-            if offer is None or offer.number != report.number:  # or what was sent since is lost
-                steps = [(now + worth, size) for worth, size in reversed(report.cold)]
-                room = [(-math.inf, report.room_bytes)] if report.room_bytes else []
-                offer = _Offer(report.number, steps + room)
-                news.append(report.news)
-            offers[peer] = offer
-        self._offers = offers
-        theirs = sum(report.capacity_pages for report in reports.values())
-        self._store.policy.hear(news, theirs + self._capacity_pages())
+        now, rooms, saves = self._clock(), {}, []
+        for peer, gossip in latest.items():
+            room = self._rooms.get(peer)
+            if room is None or room.number != gossip.number:  # or what was sent since is forgotten
+                steps = [(now + priority, size) for priority, size in reversed(gossip.cold)]
+                free = [(-math.inf, gossip.room_bytes)] if gossip.room_bytes else []
+                room = _PeerRoom(gossip.number, steps + free)
+                saves.append(gossip.recent_saves)
+            rooms[peer] = room
+        self._rooms = rooms
+        theirs = sum(gossip.capacity_pages for gossip in latest.values())
+        self._policy.hear(saves, theirs + _capacity_pages(self._tiers[0]))
 
-    def plan(self) -> Spill | None:
-        """The next batch to spill. It uses up the peer's offer, so a loop over it ends."""
+    def has_free_peer(self) -> bool:
+        """True if some peer could accept a spill without losing a page."""
+        return any(room.due_at == -math.inf for room in self._rooms.values())
+
+    def plan(self, wanted_bytes: int = 0) -> Spill | None:
+        """Returns the next batch to spill. It uses up the peer's room, so a loop over it ends.
+
+        `wanted_bytes` is what waiting writers lack. They have outrun the headroom, so the batch
+        then makes the largest one.
+        """
         lacking = self._headroom_bytes() - self._room_bytes()
-        if lacking <= 0 or not self._offers:
+        if wanted_bytes:
+            lacking = max(wanted_bytes, self._last.capacity_bytes // 4 - self._room_bytes())
+        if lacking <= 0 or not self._rooms:
             return None
-        peer, offer = min(self._offers.items(), key=lambda item: item[1].due_at)
+        peer, room = min(self._rooms.items(), key=lambda item: item[1].due_at)
         batch, batch_bytes = [], 0
-        for page in islice(self._last_copies(), _MAX_PAGES):
-            if lacking <= 0 or batch_bytes >= self._batch_bytes:
+        for page in islice(_last_copies(self._last), _MAX_PAGES):
+            if lacking <= 0 or batch_bytes >= _BATCH_BYTES:
                 break
-            size = self._store.page_bytes(page.key)
+            size = self._last.page_bytes(page.key)
             lacking -= size
-            if page.due_at > offer.due_at + _MIN_GAIN * self._turnover_s:
-                offer.take(size)
+            if page.due_at > room.due_at + _MIN_GAIN * self._turnover_s:
+                room.use_up(size)
                 batch.append(page)
                 batch_bytes += size
         return self._spill(peer, batch[::-1]) if batch else None
 
     def plan_drain(self) -> list[Spill]:
-        """Every unleased last copy, warmest first, each batch for the peer that loses least."""
-        pages = list(self._last_copies())
+        """Returns every unleased last copy, warmest first, each batch for the peer losing least."""
+        pages = [page for page in reversed(self._unleased().values()) if not page.is_spare]
         spills: list[Spill] = []
-        sent = dict.fromkeys(self._offers, 0)
-        while pages and self._offers:
-            peer = min(sent, key=lambda each: (self._offers[each].due_at, sent[each]))
-            offer, batch, batch_bytes = self._offers[peer], [], 0
-            due_at = offer.due_at
-            while pages and batch_bytes < self._batch_bytes and offer.due_at == due_at:
+        sent = dict.fromkeys(self._rooms, 0)
+        while pages and self._rooms:
+            peer = min(sent, key=lambda each: (self._rooms[each].due_at, sent[each]))
+            room, batch, batch_bytes = self._rooms[peer], [], 0
+            due_at = room.due_at
+            while pages and batch_bytes < _BATCH_BYTES and room.due_at == due_at:
                 batch.append(pages.pop())
-                size = self._store.page_bytes(batch[-1].key)
-                offer.take(size)
+                size = self._last.page_bytes(batch[-1].key)
+                room.use_up(size)
                 batch_bytes += size
             sent[peer] += batch_bytes
             spills.append(self._spill(peer, batch))
         return spills
 
-    def lent(self, keys: Sequence[bytes]) -> None:
-        """A peer pulled and stored these, so they are spare here, unless they are hot.
+    def plan_for(
+        self, peer: bytes, keys: Sequence[bytes], min_priority: float = -math.inf
+    ) -> list[Spill]:
+        """Returns batches that hand the peer those of these pages that are here."""
+        copies = zip(*(tier.find(keys) for tier in self._tiers), strict=True)
+        pages = list(filter(None, (next(filter(None, each), None) for each in copies)))
+        largest = max((self._last.page_bytes(page.key) for page in pages), default=1)
+        step = max(_BATCH_BYTES // largest, 1)
+        starts = range(0, len(pages), step)
+        return [self._spill(peer, pages[at : at + step], min_priority) for at in starts]
+
+    def unleased_keys(self) -> list[bytes]:
+        """Warmest first."""
+        return list(self._unleased())
+
+    def bytes_only_here(self) -> int:
+        """A leased page counts, since it could not be offered to a peer."""
+        leased = sum(tier.allocator.used_bytes - tier.unleased_bytes for tier in self._tiers)
+        last = [key for key, page in self._unleased().items() if not page.is_spare]
+        return leased + self._last.bytes_of(last)
+
+    def mark_spare(self, keys: Sequence[bytes], is_spare: bool = True) -> None:
+        """A peer now keeps these, so they go first. Saving or receiving one again undoes it."""
+        for tier in self._tiers:
+            tier.mark_spare(keys, is_spare)
+
+    def kept_by_peer(self, keys: Sequence[bytes]) -> None:
+        """A peer pulled and stored these, so they are spare in the last tier, unless they are hot.
 
         A prefix is hot if it is pulled from here twice in ten seconds. Both shards then keep it.
+        A higher tier's copy is offloaded as any other, since reading it there beats a pull.
         """
         if not keys:
             return
         now = self._clock()
-        is_hot = now - self._lent_at.pop(keys[0], -math.inf) < _HOT_S
-        self._lent_at[keys[0]] = now
-        if len(self._lent_at) > _MAX_LENT:
-            self._lent_at.popitem(last=False)
-        self._store.mark_spare(keys, not is_hot)
+        is_hot = now - self._pulled_at.pop(keys[0], -math.inf) < _HOT_S
+        self._pulled_at[keys[0]] = now
+        if len(self._pulled_at) > _MAX_PULLED_PREFIXES:
+            self._pulled_at.popitem(last=False)
+        self._last.mark_spare(keys, not is_hot)
 
-    def _spill(self, peer: bytes, pages: list[Page]) -> Spill:
+    def _spill(self, peer: bytes, pages: list[Page], min_priority: float = -math.inf) -> Spill:
         now = self._clock()
         return Spill(
             peer=peer,
             keys=[page.key for page in pages],
             origins=[page.origin for page in pages],
-            worths=[page.due_at - now for page in pages],
+            priorities=[max(page.due_at - now, min_priority) for page in pages],
         )
 
-    def _last_copies(self) -> Iterator[Page]:
-        return chain.from_iterable(run for run in self._store.by_coldness() if not run[0].is_spare)
+    def _unleased(self) -> dict[bytes, Page]:
+        """The highest copy of each, warmest first."""
+        pages: dict[bytes, Page] = {}
+        for tier in self._tiers:
+            for page in reversed(tier.coldest()):
+                pages.setdefault(page.key, page)
+        return pages
 
     def _cold_steps(self, headroom_bytes: int, now: float) -> Iterator[tuple[float, int]]:
-        """A quarter of the store. Sizes are by the mean page, which spares a look at each."""
-        page_bytes = self._capacity_bytes // self._capacity_pages()
-        step_pages = max(1, min(self._capacity_pages() // 4, _MAX_PAGES) // _STEPS)
+        """Covers a quarter of the tier. Sizes go by the mean page, which saves a look at each."""
+        capacity_pages = _capacity_pages(self._last)
+        page_bytes = self._last.capacity_bytes // capacity_pages
+        step_pages = max(1, min(capacity_pages // 4, _MAX_PAGES) // _STEPS)
         num_pages, num_steps = -min(headroom_bytes // page_bytes, _MAX_PAGES), 0
-        for run in self._store.by_coldness():
+        for run in self._last.order.runs():
             num_pages += 0 if run[0].is_spare else len(run)
             if num_pages >= step_pages:
                 yield run[0].due_at - now, num_pages * page_bytes
@@ -219,22 +271,26 @@ class Spills:
                     return
 
     def _time_turnover(self, now: float) -> None:
-        (then, saved_then), self._timed = self._timed, (now, self._store.saved_bytes)
-        saved = self._store.saved_bytes - saved_then
-        fade = math.exp(-saved / self._capacity_bytes)
+        (then, saved_then), self._timed = self._timed, (now, self._last.saved_bytes)
+        saved = self._last.saved_bytes - saved_then
+        fade = math.exp(-saved / self._last.capacity_bytes)
         self._recent_s = self._recent_s * fade + now - then
         self._recent_bytes = self._recent_bytes * fade + saved
         if self._recent_bytes:
-            self._turnover_s = self._recent_s * self._capacity_bytes / self._recent_bytes
+            self._turnover_s = self._recent_s * self._last.capacity_bytes / self._recent_bytes
 
     def _room_bytes(self) -> int:
-        return self._capacity_bytes - self._store.allocator.used_bytes + self._store.spare_bytes
+        return self._last.allocator.free_bytes + self._last.spare_bytes
 
     def _headroom_bytes(self) -> int:
-        return min(self._store.peak_save_bytes, self._capacity_bytes // 4)
+        return min(self._last.peak_save_bytes, self._last.capacity_bytes // 4)
 
-    def _capacity_pages(self) -> int:
-        store = self._store
-        if len(store):
-            return self._capacity_bytes * len(store) // store.allocator.used_bytes
-        return self._capacity_bytes // store.allocator.geometry.bands[0].page_bytes
+
+def _last_copies(tier: Tier) -> Iterator[Page]:
+    return chain.from_iterable(run for run in tier.order.runs() if not run[0].is_spare)
+
+
+def _capacity_pages(tier: Tier) -> int:
+    if tier.pages:
+        return tier.capacity_bytes * len(tier.pages) // tier.allocator.used_bytes
+    return tier.capacity_bytes // tier.allocator.geometry.bands[0].page_bytes

@@ -6,6 +6,7 @@ from kvcluster.errors import PoolError
 from kvcluster.pool.allocator import Allocator
 from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.specs import OpaqueSpec
+from tests.pool.invariants import check_allocator
 
 
 class Pool:
@@ -20,7 +21,7 @@ class Pool:
         self.sizes = page_bytes
         self.allocator = Allocator(PoolGeometry.of(specs, total_bytes, 1), self.move)
         self.raw = bytearray(total_bytes)
-        self.contents, self.pinned = {}, {}
+        self.contents, self.immovable = {}, {}
         self.random = random.Random(0)
         self.failure_rate = 0
 
@@ -33,45 +34,45 @@ class Pool:
         for source, destination, size in moves:
             self.raw[destination : destination + size] = self.raw[source : source + size]
 
-    def allocate(self, band, pinned=False, count=1):
+    def allocate(self, band, immovable=False, count=1):
         """The first of them, or None."""
         handles, size = self.allocator.allocate(band, count), self.sizes[band]
         assert len(handles) <= count
         for handle, offset in zip(handles, self.offsets(handles), strict=True):
             self.contents[handle] = self.raw[offset : offset + size] = self.random.randbytes(size)
-            self.pinned[handle] = offset
-        if not pinned:
-            self.unpin(*handles)
+            self.immovable[handle] = offset
+        if not immovable:
+            self.make_movable(*handles)
         return next(iter(handles), None)
 
-    def fill(self, band, pinned=False):
-        return list(iter(lambda: self.allocate(band, pinned), None))
+    def fill(self, band, immovable=False):
+        return list(iter(lambda: self.allocate(band, immovable), None))
 
-    def pin(self, *handles):
-        self.allocator.pin(handles)
-        self.pinned.update(zip(handles, self.offsets(handles), strict=True))
+    def make_immovable(self, *handles):
+        self.allocator.make_immovable(handles)
+        self.immovable.update(zip(handles, self.offsets(handles), strict=True))
 
-    def unpin(self, *handles):
-        self.allocator.unpin(handles)
+    def make_movable(self, *handles):
+        self.allocator.make_movable(handles)
         for handle in handles:
-            self.pinned.pop(handle, None)
+            self.immovable.pop(handle, None)
 
     def free(self, *handles):
         self.allocator.free(handles)
         for handle in handles:
             del self.contents[handle]
-            self.pinned.pop(handle, None)
+            self.immovable.pop(handle, None)
 
     def offsets(self, handles):
         return self.allocator.offsets(list(handles))
 
     def check(self):
-        self.allocator.check_invariants()
+        check_allocator(self.allocator)
         offsets = self.offsets(self.contents)
         for (handle, content), offset in zip(self.contents.items(), offsets, strict=True):
             assert self.raw[offset : offset + len(content)] == content
             assert offset % len(content) == 0
-            assert self.pinned.get(handle, offset) == offset
+            assert self.immovable.get(handle, offset) == offset
         assert self.allocator.used_bytes == sum(map(len, self.contents.values()))
 
 
@@ -131,10 +132,10 @@ def test_scattered_evictions_in_one_band_pay_for_a_page_of_another():
 def test_a_pinned_page_at_the_edge_strands_no_space_behind_it(sizes):
     pool = Pool(sizes, 2000)
     *rest, edge = pool.fill(1)
-    pool.pin(edge)
+    pool.make_immovable(edge)
     for handle in rest:
         pool.free(handle)
-    pool.fill(0, pinned=True)
+    pool.fill(0, immovable=True)
     assert pool.allocator.used_bytes >= 2000 - 2 * 20
     pool.check()
 
@@ -143,9 +144,9 @@ def test_no_room_can_be_made_only_if_pins_touch_every_page():
     pool = Pool([4, 20], 100)
     pins = pool.fill(0)[::5]
     for handle in pins:
-        pool.pin(handle)
+        pool.make_immovable(handle)
     assert [pool.allocator.could_make_room(band) for band in (0, 1)] == [True, False]
-    pool.unpin(pins[2])
+    pool.make_movable(pins[2])
     assert pool.allocator.could_make_room(1)
 
 
@@ -168,9 +169,9 @@ def test_random_operations_never_overlap_change_or_leak_pages(seed):
             (band,) = rng.choices(range(len(sizes)), weights)
             allocate_or_evict(pool, band, rng)
         elif action < 0.77:
-            pool.pin(*neighbours(live, rng))
+            pool.make_immovable(*neighbours(live, rng))
         elif action < 0.95:
-            pool.unpin(*neighbours(list(pool.pinned) or live, rng))
+            pool.make_movable(*neighbours(list(pool.immovable) or live, rng))
         else:
             pool.free(*neighbours(live, rng))
         if step % 4 == 0:
@@ -190,8 +191,8 @@ def allocate_or_evict(pool, band, rng):
         while pool.allocate(band, rng.random() < 0.1, rng.choice([1, 1, 2, 9])) is None:
             if not pool.allocator.could_make_room(band):
                 return
-            unpinned = [each for each in pool.contents if each not in pool.pinned]
-            assert unpinned, "room was promised, and everything has been evicted"
-            pool.free(rng.choice(unpinned))
+            movable = [each for each in pool.contents if each not in pool.immovable]
+            assert movable, "room was promised, and everything has been evicted"
+            pool.free(rng.choice(movable))
     except OSError:
         pool.check()

@@ -10,6 +10,7 @@ from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.layout import PageLayout
 from kvcluster.pool.specs import MHASpec
 from tests.builders import tiny_model
+from tests.pool.invariants import check_allocator
 
 MHA = MHASpec(name="full", layers=2, heads=2, head_dim=8, v_head_dim=8, dtype="bfloat16")
 
@@ -50,7 +51,7 @@ def test_the_allocator_fills_low_holes_first_and_refuses_stale_handles():
     for use in (allocator.free, allocator.offsets):
         with pytest.raises(PoolError, match="stale"):
             use(handles[:1])
-    allocator.check_invariants()
+    check_allocator(allocator)
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,12 @@ import random
 
 import pytest
 
-from kvcluster.store.records import LeaseId, Origin
-from kvcluster.store.store import Store
+from kvcluster.store.leases import LeaseId
+from kvcluster.store.records import Origin
+from kvcluster.store.tiered_store import TieredStore
 from tests.builders import Clock
 from tests.pool.test_allocator import Pool
+from tests.store.invariants import check_store
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -13,7 +15,7 @@ def test_saves_and_loads_in_several_bands_keep_every_page_exact(seed):
     rng = random.Random(seed)
     sizes = rng.sample([8, 11, 12, 30, 170], 2 + seed % 4)
     pool = Pool(sizes, 12 * max(sizes))
-    store, leases = Store(pool.allocator, Clock()), {}
+    store, leases = TieredStore([pool.allocator], Clock()), {}
 
     def content(key):
         return random.Random(key).randbytes(sizes[key[0]])
@@ -24,19 +26,21 @@ def test_saves_and_loads_in_several_bands_keep_every_page_exact(seed):
         keys = [b"%c%d:%d" % (band, name, block) for block, band in enumerate(bands)]
         lease = LeaseId(b"engine", number)
         if rng.random() < 0.6:
-            offsets = store.reserve(lease, keys, Origin(b"namespace"))
-            held = {offset: content(keys[position]) for position, offset in offsets.items()}
+            places = store.begin_save(lease, keys, Origin(b"namespace")).locations
+            held = {at.offset: content(keys[position]) for position, at in places.items()}
             for offset, page in held.items():
                 pool.raw[offset : offset + len(page)] = page
         else:
-            found = zip(store.pin(lease, keys, ttl_s=1), keys, strict=True)
-            held = {offset: content(key) for offset, key in found if offset is not None}
+            found = zip(store.begin_read(lease, keys, ttl_s=1), keys, strict=True)
+            held = {at.offset: content(key) for at, key in found if at}
         leases[lease] = held
         for held in leases.values():
             assert all(pool.raw[at : at + len(page)] == page for at, page in held.items())
         if len(leases) > 2:
             del leases[ending := rng.choice(list(leases))]
-            (store.commit if rng.random() < 0.9 else store.release)(ending)
-        store.check_invariants()
-    assert store.num_evictions > 0
+            if rng.random() < 0.9:
+                store.commit(ending)
+            store.release(ending)
+        check_store(store)
+    assert store.use()[0].num_evictions > 0
     assert pool.allocator.moved_bytes > 0

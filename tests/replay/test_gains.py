@@ -11,6 +11,7 @@ from kvcluster.replay.setup import Setup
 from kvcluster.replay.simulation import Simulation, simulate
 from kvcluster.replay.trace import read_trace, trace_of
 from kvcluster.replay.traffic import generate
+from tests.store.invariants import check_store
 
 EIGHT = Setup(workers=8, capacity_tokens=400_000)
 
@@ -44,7 +45,7 @@ def test_shards_act_as_one_cache_whatever_the_routing():
     for arrival in trace.arrivals:
         simulation.serve(arrival)
     for store in simulation.stores:
-        store.check_invariants()
+        check_store(store)
     assert simulation.outcome.hit_rate > 0.9 * pooled_lru(trace, setup)
     assert simulation.outcome.hit_rate > 1.5 * private_lru(trace, setup).hit_rate
 

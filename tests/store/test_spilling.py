@@ -2,19 +2,22 @@
 
 import random
 from collections import Counter
+from itertools import compress
 
 import pytest
 
-from kvcluster.store.spilling import Spills, news_span_s, whom_to_ask
+from kvcluster.store.spilling import gossip_span_s, whom_to_ask
+from kvcluster.store.tiered_store import WouldLosePagesError
 from tests.builders import Clock
-from tests.store.test_store import ORIGIN, chain, held, lease, new_store, save
+from tests.store.invariants import check_store
+from tests.store.stores import ORIGIN, chain, held, lease, new_store, save
 
 
 class Pair:
     def __init__(self, num_pages=32):
         self.clock = Clock()
         self.own, self.peer = (new_store(num_pages, self.clock) for _ in range(2))
-        self.spills, self.theirs = (Spills(each, self.clock) for each in (self.own, self.peer))
+        self.spills, self.theirs = self.own.spills, self.peer.spills
 
     def fill(self, store, name, num_chains):
         chains = [chain(f"{name}{n}:", 4) for n in range(num_chains)]
@@ -24,20 +27,20 @@ class Pair:
         return chains
 
     def beat(self):
-        own, theirs = self.spills.report(), self.theirs.report()
+        own, theirs = self.spills.gossip(5), self.theirs.gossip(5)
         self.spills.hear({b"peer": theirs}), self.theirs.hear({b"own": own})
 
     def deliver(self, spill):
-        self.peer.reserve(taking := lease(), spill.keys, ORIGIN, worths=spill.worths)
-        self.peer.commit(taking)
-        self.own.mark_spare([key for key in spill.keys if key in self.peer])
+        self.peer.begin_spill(taking := lease(), spill)
+        self.peer.commit(taking), self.peer.release(taking)
+        self.spills.mark_spare(list(compress(spill.keys, self.peer.has(spill.keys))))
 
 
 @pytest.fixture
 def pair():
     pair = Pair()
     yield pair
-    pair.own.check_invariants(), pair.peer.check_invariants()
+    check_store(pair.own), check_store(pair.peer)
 
 
 def test_a_shard_with_room_spills_nothing(pair):
@@ -50,11 +53,11 @@ def test_the_next_victims_go_to_a_peer_with_room_and_are_then_spare(pair):
     chains = pair.fill(pair.own, "a", 8)
     pair.beat()
     spill = pair.spills.plan()
-    assert (spill.peer, spill.keys, spill.worths) == (b"peer", chains[0], [-7] * 4)
+    assert (spill.peer, spill.keys, spill.priorities) == (b"peer", chains[0], [-7] * 4)
     pair.deliver(spill)
     assert pair.spills.plan() is None
     pair.fill(pair.own, "b", 1)
-    assert all(key in pair.own or key in pair.peer for keys in chains for key in keys)
+    assert all(all(pair.own.has(keys)) or all(pair.peer.has(keys)) for keys in chains)
 
 
 def test_equally_busy_shards_spill_nothing(pair):
@@ -71,7 +74,7 @@ def test_a_spill_displaces_colder_pages_and_keeps_its_age(pair):
         pair.beat()
     pair.deliver(spill := pair.spills.plan())
     assert held(pair.peer, stale[0] + spill.keys) == [False] * 4 + [True] * 4
-    (page,) = (p for p in pair.peer.coldest(1000, 1000) if p.key == spill.keys[0])
+    (page,) = (p for p in pair.peer._tiers[0].coldest() if p.key == spill.keys[0])
     assert page.due_at == pair.clock.now - 7
 
 
@@ -80,12 +83,12 @@ def test_a_peer_that_filled_since_its_report_keeps_its_warmer_pages(pair):
     pair.beat()
     pair.fill(pair.peer, "b", 8)
     pair.deliver(pair.spills.plan())
-    assert (any(held(pair.peer, chains[0])), pair.own.spare_bytes) == (False, 0)
+    assert (any(held(pair.peer, chains[0])), pair.own.use()[0].spare_bytes) == (False, 0)
 
 
 def test_a_report_heard_twice_offers_its_room_once(pair):
     pair.fill(pair.own, "a", 8)
-    report = pair.theirs.report()
+    report = pair.theirs.gossip(5)
     for _ in range(8):
         pair.spills.hear({b"peer": report})
         assert pair.spills.plan()
@@ -96,17 +99,17 @@ def test_a_report_heard_twice_offers_its_room_once(pair):
 @pytest.mark.parametrize(
     ("pulled_at", "is_kept"), [([9], False), ([9, 12], True), ([9, 40], False)]
 )
-def test_a_lent_prefix_goes_first_unless_it_is_hot(pair, pulled_at, is_kept):
+def test_a_pulled_prefix_goes_first_unless_it_is_hot(pair, pulled_at, is_kept):
     newest = pair.fill(pair.own, "a", 8)[-1]
     for pair.clock.now in pulled_at:
-        pair.spills.lent(newest)
+        pair.spills.kept_by_peer(newest)
     pair.fill(pair.own, "b", 1)
     assert held(pair.own, newest) == [is_kept] * 4
 
 
 def test_a_spare_copy_that_is_saved_again_is_kept(pair):
     newest = pair.fill(pair.own, "a", 8)[-1]
-    pair.spills.lent(newest)
+    pair.spills.kept_by_peer(newest)
     save(pair.own, newest)
     pair.fill(pair.own, "b", 1)
     assert all(held(pair.own, newest))
@@ -114,7 +117,7 @@ def test_a_spare_copy_that_is_saved_again_is_kept(pair):
 
 def test_a_drain_sends_the_warmest_first_and_no_spare_copy(pair):
     chains = pair.fill(pair.own, "a", 3)
-    pair.own.mark_spare(chains[1])
+    pair.spills.mark_spare(chains[1])
     pair.beat()
     assert [key for spill in pair.spills.plan_drain() for key in spill.keys] == chains[2] + chains[
         0
@@ -122,12 +125,12 @@ def test_a_drain_sends_the_warmest_first_and_no_spare_copy(pair):
 
 
 @pytest.mark.parametrize("num_shards", [1, 2, 9, 10, 64, 250])
-def test_each_shard_asks_a_few_and_hears_all_before_their_news_is_dropped(num_shards):
+def test_each_shard_asks_a_few_and_hears_all_before_their_gossip_is_dropped(num_shards):
     shards = [b"%d" % n for n in range(num_shards)]
     for beat in range(3):
         asked = Counter(peer for own in shards for peer in whom_to_ask(own, shards, beat))
         assert [asked[each] for each in shards] == [min(num_shards - 1, 8)] * num_shards
-    beats = range(7, 7 + int(news_span_s(num_shards, 3.0) / 3.0 / 2))
+    beats = range(7, 7 + int(gossip_span_s(num_shards, 3.0) / 3.0 / 2))
     assert {peer for beat in beats for peer in whom_to_ask(b"0", shards, beat)} == set(shards[1:])
 
 
@@ -141,11 +144,23 @@ def test_any_sequence_keeps_the_invariants(pair, seed):
             case 0:
                 pair.beat()
             case 1:
-                pair.spills.lent(keys)
+                pair.spills.kept_by_peer(keys)
             case 2:
-                pair.own.pin(reading, keys, 10)
+                pair.own.begin_read(reading, keys, 10)
             case 3 if spill := pair.spills.plan():
                 pair.deliver(spill)
             case _:
                 save(pair.own, keys)
-        pair.own.check_invariants(), pair.peer.check_invariants()
+        check_store(pair.own), check_store(pair.peer)
+
+
+def test_a_writer_is_held_back_only_while_a_peer_has_free_room(pair):
+    chains = pair.fill(pair.own, "a", 8)
+    pair.beat()
+    with pytest.raises(WouldLosePagesError) as refusal:
+        pair.own.begin_save(lease(), chain("b", 4), ORIGIN, protected=[0])
+    pair.deliver(pair.spills.plan(refusal.value.num_bytes))
+    assert held(pair.peer, chains[0] + chains[1]) == [True] * 8  # a quarter of the tier
+    pair.fill(pair.peer, "c", 8)
+    pair.beat()
+    assert len(pair.own.begin_save(lease(), chain("b", 16), ORIGIN, protected=[0]).locations) == 16

@@ -14,7 +14,7 @@ from kvcluster.client.adapters import WorkerControls
 from kvcluster.client.cluster import Cluster
 from kvcluster.client.layer_load import LayerLoad
 from kvcluster.client.worker import Worker
-from kvcluster.copy.engine_copy import side_stream
+from kvcluster.copy.torch_cuda import mark, side_stream
 from kvcluster.engines.vllm.groups import CacheGroup
 from kvcluster.engines.vllm.identity import identify_weights
 from kvcluster.engines.vllm.link import Link
@@ -146,8 +146,10 @@ class WorkerHalf:
                 endpoint=options.endpoint,
                 labels=options.labels,
             )
-        WorkerControls(worker).count_own_requests()
-        WorkerControls(worker).list_adapters(self._adapters)
+        controls = WorkerControls(worker)
+        controls.count_own_requests()
+        controls.publish_in_background()
+        controls.list_adapters(self._adapters)
         return worker
 
     def _move(self) -> None:
@@ -162,7 +164,7 @@ class WorkerHalf:
         self, threads: ThreadPoolExecutor, work: Callable[..., bool], *arguments: object
     ) -> Future[bool]:
         """Runs after what the engine has queued on its GPU, under the weights of this moment."""
-        stream: AbstractContextManager[object] = side_stream(self._gpu)
+        stream: AbstractContextManager[object] = side_stream(self._gpu, mark(self._gpu))
         weights = self._weights
 
         def run() -> bool:

@@ -77,12 +77,12 @@ class Adaptive:
         # The save that usually follows can only add to it, so this is the least for a reuse.
         return min(self._granted_s[:_SHARES])
 
-    def news(self, span_s: float) -> bytes:
-        return self._history.news(self._clock(), span_s)
+    def recent_saves(self, span_s: float) -> bytes:
+        return self._history.recent_saves(self._clock(), span_s)
 
-    def hear(self, news: Sequence[bytes], capacity_pages: float) -> None:
+    def hear(self, recent_saves: Sequence[bytes], capacity_pages: float) -> None:
         history, now = self._history, self._clock()
-        history.hear(news, now, len(_FAMILY_OF))
+        history.hear(recent_saves, now, len(_FAMILY_OF))
         if history.num_marks < self._fit_at:
             return
         self._fit_at = history.num_marks + min(history.num_marks // 8, _MAX_MARKS_BETWEEN_FITS)

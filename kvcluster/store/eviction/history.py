@@ -56,16 +56,16 @@ class History:
             self._own.append((now, mark))
         self._num_own += len(marks)
 
-    def news(self, now: float, span_s: float) -> bytes:
+    def recent_saves(self, now: float, span_s: float) -> bytes:
         while self._own and self._own[0][0] < now - span_s:
             self._own.popleft()
         items = (_ITEM.pack(now - at, *mark) for at, mark in self._own)
         return _HEADER.pack(self._sender, self._num_own) + b"".join(items)
 
-    def hear(self, news: Sequence[bytes], now: float, num_kinds: int) -> None:
+    def hear(self, recent_saves: Sequence[bytes], now: float, num_kinds: int) -> None:
         """News that is cut short, or of another policy, is passed over."""
         items: list[tuple[float, int, int, int, int, bool]] = []
-        for each in news:
+        for each in recent_saves:
             count, rest = divmod(len(each) - _HEADER.size, _ITEM.size)
             if count < 0 or rest:
                 continue

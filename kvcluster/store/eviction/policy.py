@@ -1,8 +1,8 @@
 """How long a page is worth keeping after a use.
 
 A use makes a page due at the time of that use plus what the policy grants, and the store evicts
-the page that is due first. A page's *worth* is the seconds until it is due, negative once it is
-overdue. Worths need no common clock, so shards can compare them.
+the page that is due first. A page's *priority* is the seconds until it is due, negative once it is
+overdue. Priorities need no common clock, so shards can compare them.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,13 +21,13 @@ class EvictionPolicy(Protocol):
         """An engine saved this chain, whose first `num_found` pages were already here."""
 
     def loaded(self) -> float:
-        """The seconds granted to a page that is read, or copied in without a worth."""
+        """The seconds granted to a page that is read, or copied in without a priority."""
 
-    def news(self, span_s: float) -> bytes:
+    def recent_saves(self, span_s: float) -> bytes:
         """What this shard saved in the last `span_s`, for its peers' policies."""
 
-    def hear(self, news: Sequence[bytes], capacity_pages: float) -> None:
-        """Peers' news, which may repeat, and how many pages they and this shard can hold."""
+    def hear(self, recent_saves: Sequence[bytes], capacity_pages: float) -> None:
+        """Takes peers' recent saves, which may repeat, and how many pages they and this shard can hold."""
 
 
 class LeastRecentlyUsed:
@@ -37,10 +37,10 @@ class LeastRecentlyUsed:
     def loaded(self) -> float:
         return 0.0
 
-    def news(self, span_s: float) -> bytes:
+    def recent_saves(self, span_s: float) -> bytes:
         return b""
 
-    def hear(self, news: Sequence[bytes], capacity_pages: float) -> None:
+    def hear(self, recent_saves: Sequence[bytes], capacity_pages: float) -> None:
         pass
 
 

@@ -1,17 +1,19 @@
-"""NCCL and the checksum kernel, through cupy. nccl_links.py decides when they are called."""
+"""NCCL and the checksum kernel, through cupy. links.py decides when they are called."""
 
 import time
 from collections import deque
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from kvcluster.copy import kernels
 from kvcluster.errors import TransferError
-from kvcluster.memory.device import DeviceMemory, import_cupy
+from kvcluster.memory.cuda import import_cupy, on_gpu
+from kvcluster.memory.device import DeviceMemory
 from kvcluster.memory.extents import Extent
+from kvcluster.memory.medium import Medium, Slots
 from kvcluster.transport.nccl.fabric import finish
 
 LINK_BYTES = 512 << 20
@@ -23,40 +25,47 @@ _WARM_UP_S = 30.0
 
 
 class CupyFabric:
-    def __init__(self, memory: DeviceMemory) -> None:
+    def __init__(self, ordinal: int) -> None:
         """Raises `TransferError` if NCCL is not installed."""
-        self._memory = memory
+        self._ordinal = ordinal
         self._cupy = import_cupy()
         self._nccl = _import_nccl()
-        with memory.current():
+        with on_gpu(ordinal):
             self._stream = self._cupy.cuda.Stream(non_blocking=True)
 
     def unique_id(self) -> bytes:
-        with self._memory.current():
+        with on_gpu(self._ordinal):
             return bytes(self._nccl.get_unique_id())
 
     def join(self, unique_id: bytes, rank: int) -> "_CupyCommunicator":
-        with self._memory.current():
+        with on_gpu(self._ordinal):
             raw = self._nccl.NcclCommunicator(2, unique_id, rank)
-            communicator = _CupyCommunicator(self._nccl, raw, 1 - rank, self._memory, self._stream)
+            communicator = _CupyCommunicator(self._nccl, raw, 1 - rank, self._ordinal, self._stream)
             try:
                 # The first exchange in each direction connects and blocks: have it here, where
                 # no request waits. The first checksum compiles its kernel.
-                scratch = self._cupy.cuda.Memory(_WARM_UP_BYTES)
+                scratch = self.allocate(_WARM_UP_BYTES)
                 for sender in (0, 1):
-                    communicator.post_at(scratch.ptr, [Extent(0, _WARM_UP_BYTES)], rank == sender)
+                    communicator.post(scratch, [Extent(0, _WARM_UP_BYTES)], rank == sender)
                     finish(communicator, time.monotonic() + _WARM_UP_S)
-                self.checksums([b""], [Extent(0, 8)])
+                self.checksums([b""], Slots(scratch, [0], 8))
             except BaseException:
                 communicator.abort()  # or collecting it would call destroy, which can hang
                 raise
         return communicator
 
-    def checksums(self, keys: Sequence[bytes], pages: Sequence[Extent]) -> list[int]:
-        launch = kernels.checksum_launch(keys, pages)
-        with self._memory.current(), self._stream:
-            sums = self._cupy.zeros(len(pages), np.uint64)
-            arguments = (np.uint64(self._memory.pointer), self._cupy.asarray(launch.table), sums)
+    def reaches(self, medium: Medium) -> bool:
+        return isinstance(medium, DeviceMemory)
+
+    def allocate(self, num_bytes: int) -> DeviceMemory:
+        return DeviceMemory.allocate(num_bytes, self._ordinal)
+
+    def checksums(self, keys: Sequence[bytes], pages: Slots) -> list[int]:
+        launch = kernels.checksum_launch(keys, pages.offsets, pages.page_bytes)
+        base = np.uint64(cast(DeviceMemory, pages.medium).pointer)
+        with on_gpu(self._ordinal), self._stream:
+            sums = self._cupy.zeros(len(keys), np.uint64)
+            arguments = (base, self._cupy.asarray(launch.table), sums)
             kernels.compiled(launch.kernel)(launch.grid, (kernels.THREADS,), arguments)
             return list(sums.get().tolist())
 
@@ -66,26 +75,24 @@ class _CupyCommunicator:
     peer, where no deadline can reach it.
     """
 
-    def __init__(self, nccl: Any, raw: Any, peer: int, memory: DeviceMemory, stream: Any) -> None:
+    def __init__(self, nccl: Any, raw: Any, peer: int, ordinal: int, stream: Any) -> None:
         self._nccl = nccl
         self._raw = raw
         self._peer = peer
-        self._memory = memory
+        self._ordinal = ordinal
         self._stream = stream
         self._waiting: deque[tuple[Any, int, Sequence[Extent]]] = deque()
         self._in_flight: deque[Any] = deque()  # an event after each group
 
-    def post(self, pieces: Sequence[Extent], sending: bool) -> None:
-        self.post_at(self._memory.pointer, pieces, sending)
-
-    def post_at(self, base: int, pieces: Sequence[Extent], sending: bool) -> None:
+    def post(self, medium: Medium, pieces: Sequence[Extent], sending: bool) -> None:
+        base = cast(DeviceMemory, medium).pointer
         operation = self._raw.send if sending else self._raw.recv
         for start in range(0, len(pieces), _PIECES_PER_GROUP):
             self._waiting.append((operation, base, pieces[start : start + _PIECES_PER_GROUP]))
         self.is_done()
 
     def is_done(self) -> bool:
-        with self._memory.current():
+        with on_gpu(self._ordinal):
             while self._in_flight and self._in_flight[0].done:
                 self._in_flight.popleft()
             self._raw.check_async_error()  # second: a group also ends when the link fails
@@ -95,7 +102,7 @@ class _CupyCommunicator:
         return not self._in_flight
 
     def abort(self) -> None:
-        with self._memory.current():
+        with on_gpu(self._ordinal):
             self._raw.abort()
             self._stream.synchronize()
 

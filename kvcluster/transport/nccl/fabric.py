@@ -7,6 +7,7 @@ from typing import Protocol
 
 from kvcluster.errors import TransferError
 from kvcluster.memory.extents import Extent
+from kvcluster.memory.medium import Medium, Slots
 
 _POLL_S = 1e-4
 
@@ -14,7 +15,7 @@ _POLL_S = 1e-4
 class Communicator(Protocol):
     """Joins two GPUs. Used only from the lane's thread."""
 
-    def post(self, pieces: Sequence[Extent], sending: bool) -> None:
+    def post(self, medium: Medium, pieces: Sequence[Extent], sending: bool) -> None:
         """Returns without waiting for the peer. Then call `is_done` until it says yes."""
 
     def is_done(self) -> bool:
@@ -31,7 +32,13 @@ class Fabric(Protocol):
     def join(self, unique_id: bytes, rank: int) -> Communicator:
         """Connects both directions. Blocks, beyond any abort, until the peer joins too."""
 
-    def checksums(self, keys: Sequence[bytes], pages: Sequence[Extent]) -> list[int]: ...
+    def reaches(self, medium: Medium) -> bool:
+        """True if NCCL and the checksum kernel can use the medium's bytes where they are."""
+
+    def allocate(self, num_bytes: int) -> Medium:
+        """Returns a medium that it reaches."""
+
+    def checksums(self, keys: Sequence[bytes], pages: Slots) -> list[int]: ...
 
 
 def finish(

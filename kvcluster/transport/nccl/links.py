@@ -11,35 +11,46 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from kvcluster.errors import DeviceStuckError, KVClusterError, TransferError, one_line
-from kvcluster.memory.extents import Extent, coalesce, joint_runs
 from kvcluster.metrics.counters import Counters
+from kvcluster.store.records import POOL
+from kvcluster.transport.interface import Leased, Tickets, Transfer
 from kvcluster.transport.nccl.fabric import Communicator, Fabric, finish
 from kvcluster.transport.nccl.lane import Lane
+from kvcluster.transport.nccl.ring import Framing, Ring
+from kvcluster.transport.nccl.traffic import Traffic
 
 logger = logging.getLogger(__name__)
 
 
 class LinkPeer(Protocol):
-    """The other end, reached through Ray. Any call may raise `KVClusterError`."""
+    """This transport's messages to its other end. Any call may raise `KVClusterError`."""
 
-    def nccl_claim(self, token: bytes, caller: bytes) -> bytes | None:
-        """None if its lane is busy; else the id of its link to the caller, empty if none."""
+    def claim(self, token: bytes, caller: bytes) -> bytes | None:
+        """Returns None if its lane is busy, or else the id of its link to the caller, if any."""
 
-    def nccl_unclaim(self, token: bytes) -> None: ...
+    def unclaim(self, token: bytes) -> None: ...
 
-    def nccl_join(self, token: bytes, caller: bytes, unique_id: bytes) -> bool:
-        """Starts its half of a join, and returns at once. False if it has all its links."""
+    def join(self, token: bytes, caller: bytes, unique_id: bytes, recent_bytes: float) -> bool:
+        """Starts its half of a join, and returns at once. False if it has all its links, and the
+        `recent_bytes` between the two do not justify dropping one."""
 
-    def nccl_send(
-        self, token: bytes, caller: bytes, ticket: bytes, runs: list[int], timeout_s: float
+    def send(
+        self,
+        token: bytes,
+        caller: bytes,
+        ticket: bytes,
+        pages: list[int],
+        framing: Framing,
+        timeout_s: float,
     ) -> list[int]:
-        """Sends the ticket's first pages, coalesced into `runs`, and returns their checksums."""
+        """Sends a range of the ticket's pages, and returns their checksums."""
 
 
 @dataclass(frozen=True)
@@ -58,22 +69,26 @@ class _Link:
 
 
 class NcclLinks:
-    """One shard's links, by the peer's incarnation."""
+    """One shard's links, by the peer's incarnation. It also serves `LinkPeer`."""
 
     def __init__(
         self,
         fabric: Fabric,
         incarnation: bytes,
+        tickets: Tickets,
         max_links: int,
         counters: Counters,
         patience: Patience | None = None,
     ) -> None:
+        self.traffic = Traffic(time.monotonic)
         self._fabric = fabric
         self._incarnation = incarnation
+        self._tickets = tickets
         self._max_links = max_links
         self._counters = counters
         self._patience = patience or Patience()
         self._lane = Lane()
+        self._ring = Ring(fabric)
         self._links: dict[bytes, _Link] = {}  # changed only by jobs on the lane
         self._next_join_at: dict[bytes, float] = {}
         self._refused_id: bytes | None = None  # kept for the next invitation: unused ids leak
@@ -82,36 +97,33 @@ class NcclLinks:
     def num_links(self) -> int:
         return len(self._links)
 
-    def pull(
-        self,
-        peer: LinkPeer,
-        owner: bytes,
-        ticket: bytes,
-        keys: Sequence[bytes],
-        source: Sequence[Extent],
-        destination: Sequence[Extent],
-        deadline: float,
-    ) -> bool:
-        """False, with the ticket unused, if there is no link yet or a lane is busy.
+    def is_ready_for(self, peer: LinkPeer, owner: bytes) -> bool:
+        """True if there is a link. If there is none, it may begin one in the background."""
+        now = time.monotonic()
+        is_due = now >= self._next_join_at.get(owner, 0)
+        if owner not in self._links and is_due and self._has_room_for(owner):
+            self._next_join_at[owner] = now + self._patience.rejoin_s
+            threading.Thread(
+                target=self._invite, args=(peer, owner), name="kvcluster-invite", daemon=True
+            ).start()
+        return owner in self._links
 
-        After a `TransferError` the destination holds anything. After a `DeviceStuckError` it
-        may still be written, and must never be used again.
-        """
-        if owner not in self._links:
-            self._join_soon(peer, owner)
-            return False
+    def receive(self, peer: LinkPeer, transfer: Transfer) -> bool:
+        """As `Transport.read`. False if the link has gone, or a lane is busy."""
+        owner, deadline = transfer.owner.incarnation, transfer.deadline
         with self._both_lanes(peer, owner) as claim:
             if claim is None:
                 return False
             if not self._is_linked(owner, claim.link_id):  # the other end has dropped it
                 self._lane.run(claim.token, lambda: self._drop(owner), self._patience.abort_s)
                 return False
-            runs, cancel = joint_runs(source, destination), threading.Event()
-            receiving = self._start(claim.token, owner, keys, destination, runs, deadline, cancel)
+            source = transfer.offsets if transfer.tier == POOL else None
+            framing, cancel = self._ring.framing(source, transfer.destination), threading.Event()
+            ours = Leased(transfer.keys, transfer.destination)
+            receiving = self._start(claim.token, owner, ours, framing, deadline, cancel)
+            asked = transfer.ticket, transfer.pages, framing, deadline - time.monotonic()
             try:
-                sent = peer.nccl_send(
-                    claim.token, self._incarnation, ticket, runs, deadline - time.monotonic()
-                )
+                sent = peer.send(claim.token, self._incarnation, *asked)
                 claim.used_by_peer = True
             except BaseException:
                 cancel.set()
@@ -130,41 +142,39 @@ class NcclLinks:
     def unclaim(self, token: bytes) -> None:
         self._lane.unclaim(token)
 
-    def join(self, token: bytes, peer: bytes, unique_id: bytes) -> bool:
-        if not self._has_room_for(peer):
+    def join(self, token: bytes, caller: bytes, unique_id: bytes, recent_bytes: float) -> bool:
+        if not self._has_room_for(caller, recent_bytes):
             return False
-
-        def connect() -> None:
-            try:
-                self._drop(peer)
-                communicator = self._fabric.join(unique_id, int(self._incarnation > peer))
-                self._links[peer] = _Link(unique_id, communicator)
-                self._counters.add("nccl_joins")
-            except Exception as error:
-                self._note_failed_join(error)
-
-        self._lane.run(token, connect, expected_s=0)  # pulls take TCP meanwhile, without waiting
+        self.traffic.raise_to(caller, recent_bytes)  # or the new link would be the next to go
+        self._connect(token, caller, unique_id)
         return True
 
     def send(
         self,
         token: bytes,
         caller: bytes,
-        keys: Sequence[bytes],
-        pages: Sequence[Extent],
-        runs: list[int],
+        ticket: bytes,
+        pages: list[int],
+        framing: Framing,
         timeout_s: float,
     ) -> list[int]:
-        deadline = time.monotonic() + timeout_s
-        return self._outcome(
-            self._start(token, caller, keys, pages, runs, deadline, None), deadline
-        )
+        deadline, leased = time.monotonic() + timeout_s, self._tickets.open_range(ticket, pages)
+        self.traffic.add(caller, leased.slots.num_bytes)
+        try:
+            sending = self._start(token, caller, leased, framing, deadline, None)
+            checksums = self._outcome(sending, deadline)
+        except DeviceStuckError as error:  # stuck here, which puts no page of the caller's at risk
+            raise TransferError(str(error), "nccl") from None
+        if not self._tickets.close_range(ticket, pages):
+            raise TransferError("the owner's lease ran out during the pull", "lease")
+        return checksums
 
     def prune(self, live: Collection[bytes]) -> None:
         """Frees the memory of links to shards that have gone, if the lane is idle."""
         for peer in list(self._next_join_at):
             if peer not in live:
                 del self._next_join_at[peer]
+        self.traffic.keep_only(live)
         gone, token = [peer for peer in list(self._links) if peer not in live], os.urandom(8)
         if gone and self._lane.claim(token, 0, self._patience.claim_ttl_s):
             self._lane.run(token, lambda: list(map(self._drop, gone)), expected_s=0)
@@ -173,13 +183,27 @@ class NcclLinks:
         self.prune(())
         self._lane.close()
 
+    def _connect(self, token: bytes, peer: bytes, unique_id: bytes) -> None:
+        def connect() -> None:
+            try:
+                self._drop(peer)
+                if len(self._links) >= self._max_links:
+                    # Its other end finds out at the next claim between the two.
+                    self._drop(min(self._links, key=self.traffic.recent_bytes))
+                communicator = self._fabric.join(unique_id, int(self._incarnation > peer))
+                self._links[peer] = _Link(unique_id, communicator)
+                self._counters.add("nccl_joins")
+            except Exception as error:
+                self._note_failed_join(error)
+
+        self._lane.run(token, connect, expected_s=0)  # pulls take TCP meanwhile, without waiting
+
     def _start(
         self,
         token: bytes,
         peer: bytes,
-        keys: Sequence[bytes],
-        pages: Sequence[Extent],
-        runs: list[int],
+        ours: Leased,
+        framing: Framing,
         deadline: float,
         cancel: threading.Event | None,
     ) -> Future[list[int]]:
@@ -187,10 +211,10 @@ class NcclLinks:
 
         def transfer() -> list[int]:
             try:
-                communicator = self._links[peer].communicator
-                communicator.post(coalesce(pages, runs), sending=cancel is None)
-                finish(communicator, deadline, cancel)
-                return self._fabric.checksums(keys, pages)
+                link = self._links[peer].communicator
+                wait_for_wire = partial(finish, link, deadline, cancel)
+                move = self._ring.receive if cancel else self._ring.send
+                return move(link, *ours, framing, wait_for_wire)
             except Exception as error:
                 # The ends may now disagree on what is posted, so the link is never used again.
                 self._drop(peer)
@@ -212,14 +236,6 @@ class NcclLinks:
             except Exception as error:
                 raise DeviceStuckError(f"NCCL's abort failed: {one_line(error)}", "stuck") from None
 
-    def _join_soon(self, peer: LinkPeer, owner: bytes) -> None:
-        now = time.monotonic()
-        if self._has_room_for(owner) and now >= self._next_join_at.get(owner, 0):
-            self._next_join_at[owner] = now + self._patience.rejoin_s
-            threading.Thread(
-                target=self._invite, args=(peer, owner), name="kvcluster-invite", daemon=True
-            ).start()
-
     def _invite(self, peer: LinkPeer, owner: bytes) -> None:
         try:
             with self._both_lanes(peer, owner) as claim:
@@ -231,9 +247,12 @@ class NcclLinks:
                     unique_id = self._refused_id or self._fabric.unique_id()
                     self._refused_id = None
                     # Ours starts second: a join that the peer refused could never be stopped.
-                    claim.used_by_peer = peer.nccl_join(claim.token, self._incarnation, unique_id)
+                    recent_bytes = self.traffic.recent_bytes(owner)
+                    claim.used_by_peer = peer.join(
+                        claim.token, self._incarnation, unique_id, recent_bytes
+                    )
                     if claim.used_by_peer:
-                        self.join(claim.token, owner, unique_id)
+                        self._connect(claim.token, owner, unique_id)
                     else:
                         self._refused_id = unique_id
         except Exception as error:
@@ -245,14 +264,14 @@ class NcclLinks:
         ours_first = self._incarnation < owner
         try:
             if not ours_first or self._claim_own(token):
-                link_id = peer.nccl_claim(token, self._incarnation)
+                link_id = peer.claim(token, self._incarnation)
                 claim = None if link_id is None else _Claim(token, link_id)
             yield claim if claim and (ours_first or self._claim_own(token)) else None
         finally:
             self._lane.unclaim(token)
             if claim and not claim.used_by_peer:
                 with contextlib.suppress(KVClusterError):  # then it lapses by itself
-                    peer.nccl_unclaim(token)
+                    peer.unclaim(token)
 
     def _claim_own(self, token: bytes) -> bool:
         return self._lane.claim(token, self._patience.claim_wait_s, self._patience.claim_ttl_s)
@@ -261,8 +280,12 @@ class NcclLinks:
         link = self._links.get(peer)
         return link is not None and link.unique_id == their_link_id
 
-    def _has_room_for(self, peer: bytes) -> bool:
-        return peer in self._links or len(self._links) < self._max_links
+    def _has_room_for(self, peer: bytes, recent_bytes: float | None = None) -> bool:
+        linked = list(self._links)
+        if peer in linked or len(linked) < self._max_links:
+            return True
+        wanted = self.traffic.recent_bytes(peer) if recent_bytes is None else recent_bytes
+        return self.traffic.justifies(wanted, linked)
 
     def _note_failed_join(self, error: Exception) -> None:
         self._counters.add("nccl_failed_joins")

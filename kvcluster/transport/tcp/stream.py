@@ -1,55 +1,63 @@
-"""A TCP pull's pages at one end, as one run of bytes that its streams share evenly."""
+"""A range on a TCP connection, which then serves the next one.
 
+    reader: `REQUEST`, then the pages' positions as 32-bit numbers
+    owner:  0 (the ticket is refused), or 1, the bytes, their checksum, and 1 or 0 (lease lost)
+
+Both ends already know the keys and sizes, so no length of a page is taken from the wire. The
+checksum is seeded with the keys, so that the right bytes under the wrong keys fail too.
+"""
+
+import struct
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import Protocol
 
 import xxhash
 
-from kvcluster.memory.extents import Extent, batches, cut, joined
-from kvcluster.memory.mapping import PoolMemory
+from kvcluster.memory.extents import Extent, batches
+from kvcluster.memory.medium import Slots
+from kvcluster.protocol.peer import TICKET_BYTES
 from kvcluster.transport.tcp.wire import Wire
 
-_BATCH_PIECES = 512  # under the kernel's limit on buffers in one call
+MAGIC = b"KVC2"
+REQUEST = struct.Struct(f"<4s{TICKET_BYTES}sH")
+"""The magic, the ticket and the number of pages."""
+IDLE_S = 10.0
+"""The owner closes a connection that has been unused for so long."""
+_BATCH_EXTENTS = 512  # under the kernel's limit on buffers in one call
 
 
-class Readable(Protocol):
-    batch_bytes: int
-    """How much a socket should take from it, or give it, at a time."""
-
-    def readable(self, pages: Sequence[Extent]) -> AbstractContextManager[list[memoryview]]: ...
+def request_for(ticket: bytes, pages: Sequence[int]) -> bytes:
+    return REQUEST.pack(MAGIC, ticket, len(pages)) + struct.pack(f"<{len(pages)}I", *pages)
 
 
-class Cargo:
-    """A share's checksum follows it. It is seeded, so that the right bytes under the wrong keys,
-    or on the wrong stream, fail too."""
+def read_positions(wire: Wire, count: int) -> list[int]:
+    return list(struct.unpack(f"<{count}I", wire.read(4 * count)))
 
-    def __init__(self, keys: Sequence[bytes], pages: Sequence[Extent], num_streams: int) -> None:
-        self._pieces = joined(pages)
-        self._seed = xxhash.xxh3_64_intdigest(b"".join(keys))
-        self._num_streams = num_streams
 
-    def send(self, stream: int, wire: Wire, memory: Readable) -> None:
-        checksum = xxhash.xxh3_64(seed=self._seed ^ stream)
-        for batch in self._batches(stream, memory.batch_bytes):
-            with memory.readable(batch) as views:
-                for view in views:
-                    checksum.update(view)
-                wire.send(views)
-        wire.write(checksum.digest())
+def send_pages(wire: Wire, keys: Sequence[bytes], slots: Slots) -> bytes:
+    """Returns their checksum."""
+    checksum = _checksum_for(keys)
+    for batch in _batches(slots):
+        with slots.medium.readable(batch) as views:
+            for view in views:
+                checksum.update(view)
+            wire.send(views)
+    return checksum.digest()
 
-    def receive(self, stream: int, wire: Wire, memory: PoolMemory) -> bool:
-        """True if it came intact."""
-        checksum = xxhash.xxh3_64(seed=self._seed ^ stream)
-        for batch in self._batches(stream, memory.batch_bytes):
-            with memory.writable(batch) as views:
-                wire.receive(views)
-                for view in views:
-                    checksum.update(view)
-        return wire.read(checksum.digest_size) == checksum.digest()
 
-    def _batches(self, stream: int, max_bytes: int) -> Iterator[list[Extent]]:
-        num_bytes = sum(piece.size for piece in self._pieces)
-        span = range(*(num_bytes * n // self._num_streams for n in (stream, stream + 1)))
-        pieces = list(cut(self._pieces, span, max_bytes))
-        return (pieces[batch] for batch in batches(pieces, max_bytes, _BATCH_PIECES))
+def receive_pages(wire: Wire, keys: Sequence[bytes], slots: Slots) -> bytes:
+    """Returns the checksum of what arrived."""
+    checksum = _checksum_for(keys)
+    for batch in _batches(slots):
+        with slots.medium.writable(batch) as views:
+            wire.receive(views)
+            for view in views:
+                checksum.update(view)
+    return checksum.digest()
+
+
+def _checksum_for(keys: Sequence[bytes]) -> xxhash.xxh3_64:
+    return xxhash.xxh3_64(seed=xxhash.xxh3_64_intdigest(b"".join(keys)))
+
+
+def _batches(slots: Slots) -> Iterator[list[Extent]]:
+    return batches(slots.extents(), slots.medium.batch_bytes, _BATCH_EXTENTS)

@@ -1,4 +1,4 @@
-"""One TCP connection of a pull."""
+"""Whole buffers over one TCP connection."""
 
 import socket
 import struct

@@ -5,13 +5,13 @@ import pytest
 
 from kvcluster.errors import ConfigError
 from kvcluster.store.eviction.policy import make_policy
-from kvcluster.store.store import Store
 from tests.builders import Clock
-from tests.store.test_store import chain, held, new_store, save
+from tests.store.invariants import check_store
+from tests.store.stores import chain, held, new_store, save
 
 
 def learning_store(num_pages, clock):
-    return Store(new_store(num_pages, clock).allocator, clock, make_policy("adaptive", clock))
+    return new_store(num_pages, clock, make_policy("adaptive", clock))
 
 
 def teach(policies, clock, returning_length, name="", num_rounds=400):
@@ -22,9 +22,9 @@ def teach(policies, clock, returning_length, name="", num_rounds=400):
             policies[0].saved(chain(f"{name}{second}/{length}:", length), 0)
         if second >= 20:
             policies[-1].saved(chain(f"{name}{second - 20}/{returning_length}:", 17), 0)
-        news = [policy.news(5) for policy in policies]
+        recent_saves = [policy.recent_saves(5) for policy in policies]
         for policy in policies:
-            policy.hear(news, 600)
+            policy.hear(recent_saves, 600)
 
 
 def granted(policy, length):
@@ -53,10 +53,10 @@ def test_it_forgets_traffic_that_has_ended():
     assert granted(policy, 4) < 20 <= granted(policy, 16)
 
 
-@pytest.mark.parametrize("news", [b"", b"short", b"\xff" * 16, b"\xff" * (16 + 19 * 600)])
-def test_unreadable_news_teaches_nothing(news):
+@pytest.mark.parametrize("recent_saves", [b"", b"short", b"\xff" * 16, b"\xff" * (16 + 19 * 600)])
+def test_unreadable_news_teaches_nothing(recent_saves):
     policy = make_policy("adaptive", Clock())
-    policy.hear([news], 100)
+    policy.hear([recent_saves], 100)
     assert granted(policy, 4) == 0
 
 
@@ -71,8 +71,8 @@ def test_a_tail_never_outlives_its_prefix():
         store.policy.hear([], 100)
         for keys in chains[-30:]:
             assert held(store, keys) == sorted(held(store, keys), reverse=True)
-    assert max(page.due_at for page in store.coldest(1000, 1000)) > clock.now
-    store.check_invariants()
+    assert max(page.due_at for page in store._tiers[0].coldest()) > clock.now
+    check_store(store)
 
 
 def test_reading_one_prefix_again_and_again_takes_no_memory():
@@ -81,6 +81,7 @@ def test_reading_one_prefix_again_and_again_takes_no_memory():
     tracemalloc.start()
     for number in range(2000):
         save(store, chain("hot", 8) + chain(f"{number % 4}:", 1))
+        store.drain_events()
     num_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert num_bytes < 50_000

@@ -1,0 +1,82 @@
+"""A shard's memory: its pool, its host tier and its window."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+from kvcluster.config.schema import Config
+from kvcluster.copy.between import copy_between
+from kvcluster.errors import PoolError
+from kvcluster.memory.device import DeviceMemory, free_bytes_on, ordinal_of, require_fit
+from kvcluster.memory.host import HostMemory
+from kvcluster.memory.mapping import Shareable
+from kvcluster.memory.medium import Medium, Slots
+from kvcluster.memory.page_locks import page_lock
+from kvcluster.pool.allocator import Allocator, PageMove
+from kvcluster.pool.geometry import PoolGeometry
+from kvcluster.pool.layout import PageLayout
+from kvcluster.protocol.engine import WINDOW
+from kvcluster.shard.window import Window, window_shape
+from kvcluster.store.records import POOL
+from kvcluster.transport.nccl.cupy_fabric import LINK_BYTES
+from kvcluster.transport.nccl.ring import HALF_BYTES
+
+HOST = 1
+
+
+def gpu_transfer_bytes(config: Config) -> int:
+    """Returns the GPU memory that a shard may take beside its pool, apart from its context."""
+    num_slots, slot_bytes = window_shape(config.pool.size, 1, on_gpu=True)
+    nccl_bytes = config.transfer.max_nccl_links * LINK_BYTES + 2 * HALF_BYTES
+    return num_slots * slot_bytes + nccl_bytes * config.transfer.nccl
+
+
+def host_geometry(layout: PageLayout, num_bytes: int) -> PoolGeometry:
+    try:
+        return PoolGeometry.within(layout, num_bytes)
+    except PoolError as error:
+        raise PoolError(f"pool.host_size: {error}") from None
+
+
+class Media(dict[int, Shareable]):
+    """By tier, and `WINDOW` once the pages' sizes are known."""
+
+    def __init__(self, config: Config, gpu: str | None) -> None:
+        """Allocates the tiers. Raises `PoolError` if one does not fit."""
+        self.ordinal = ordinal = None if gpu is None else ordinal_of(gpu)
+        size, host_size = config.pool.size, config.pool.host_size
+        if gpu is None or ordinal is None:
+            self[POOL] = HostMemory.allocate_pool(size)
+        else:
+            require_fit(size, gpu_transfer_bytes(config), free_bytes_on(ordinal), gpu)
+            self[POOL] = pool = DeviceMemory.allocate(size, ordinal)
+            pool.clear()
+        if host_size:
+            self[HOST] = host = HostMemory.allocate(host_size)
+            if ordinal is not None:
+                page_lock(host, ordinal)
+        self.num_tiers = len(self)
+
+    def lay_out(self, layout: PageLayout) -> tuple[list[Allocator], Window]:
+        """Returns an allocator for each tier, and the window, which it allocates now."""
+        geometries = [PoolGeometry.within(layout, self[POOL].num_bytes)]
+        if HOST in self:
+            geometries.append(host_geometry(layout, self[HOST].num_bytes))
+        largest = max(band.page_bytes for band in geometries[POOL].bands)
+        on_gpu = self.ordinal is not None
+        num_slots, slot_bytes = window_shape(self[POOL].num_bytes, largest, on_gpu=on_gpu)
+        if self.ordinal is None:
+            self[WINDOW] = HostMemory.allocate(num_slots * slot_bytes, "a window")
+        else:
+            self[WINDOW] = DeviceMemory.allocate(num_slots * slot_bytes, self.ordinal)
+        allocators = [Allocator(g, partial(_compact, self[n])) for n, g in enumerate(geometries)]
+        return allocators, Window(self[WINDOW], slot_bytes)
+
+
+def _compact(medium: Medium, moves: Sequence[PageMove]) -> None:
+    by_size: defaultdict[int, list[PageMove]] = defaultdict(list)
+    for move in moves:
+        by_size[move.size].append(move)
+    for size, some in by_size.items():
+        sources, destinations, _ = zip(*some, strict=True)
+        copy_between(Slots(medium, sources, size), Slots(medium, destinations, size))

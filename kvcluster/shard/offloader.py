@@ -1,0 +1,87 @@
+"""The thread that copies a tier's cold pages to the next tier, ahead of their eviction."""
+
+import logging
+import math
+from collections.abc import Callable
+
+from kvcluster.background import Loop
+from kvcluster.errors import TransferError, one_line
+from kvcluster.metrics.counters import Counters
+from kvcluster.shard.contents import Contents
+from kvcluster.shard.mover import Mover, OwnPages
+from kvcluster.store.tiered_store import Offload
+from kvcluster.store.writes import OFFLOAD_BYTES
+
+logger = logging.getLogger(__name__)
+
+_BATCHES_PER_WAKING = 16  # if the next tier is nearly all leased, batches evict each other
+
+
+class Offloader:
+    def __init__(
+        self,
+        contents: Contents,
+        mover: Mover,
+        tier: int,
+        patience_s: float,
+        publish: Callable[[], None],
+        counters: Counters,
+    ) -> None:
+        self._contents = contents
+        self._mover = mover
+        self._tier = tier
+        self._publish = publish
+        self._counters = counters
+        self._loop = Loop("offload", self._offload, on_failure=self._note_failure)
+        self._outlet = contents.add_outlet(tier, patience_s, self._loop.wake)
+        self._loop.start()
+
+    def close(self) -> None:
+        self._loop.close(wait=False)
+
+    def _offload(self) -> None:
+        for _ in range(_BATCHES_PER_WAKING):
+            if self._loop.is_closed or self._one_round() < OFFLOAD_BYTES:
+                return
+
+    def _one_round(self) -> int:
+        """Returns the bytes that it copied."""
+        with self._contents as store:
+            offload = store.begin_copy_down(self._tier, self._outlet.wanted_bytes)
+            if offload is None:
+                self._outlet.end_round(is_fruitless=False)
+                return 0
+            self._outlet.begin_round()
+        num_bytes, is_overtaken = 0, False
+        try:
+            num_bytes = self._copy(offload)
+        except TransferError:  # some were evicted or invalidated meanwhile
+            is_overtaken = True
+        finally:
+            with self._contents as store:
+                store.end_copy_down(self._tier)
+                self._outlet.end_round(is_fruitless=not (num_bytes or is_overtaken))
+        if num_bytes:
+            self._counters.add("demoted_bytes", num_bytes)
+            self._publish()
+            self._contents.note_filled(self._tier + 1)
+        return num_bytes
+
+    def _copy(self, offload: Offload) -> int:
+        contents, tier = self._contents, self._tier
+
+        def is_valid() -> bool:
+            with contents as store:
+                return store.is_copying_down(tier)
+
+        with self._mover.move(
+            OwnPages(contents.media, offload.keys, offload.locations, is_valid),
+            range(len(offload.keys)),
+            lambda store, lease, protected: store.begin_offload(lease, tier, offload, protected),
+            math.inf,
+        ) as moved:
+            return moved.bytes_by_path.total()
+
+    def _note_failure(self, error: Exception) -> None:
+        self._counters.add("failed_demotions")
+        logger.warning("a copy to the host tier failed: %s", one_line(error))

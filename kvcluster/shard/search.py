@@ -1,0 +1,133 @@
+"""Runs a `LoadPlan` against this shard's store, the index and the other shards."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from kvcluster.errors import KVClusterError, TransferError
+from kvcluster.index.directory import Directory
+from kvcluster.protocol.records import ShardRecord
+from kvcluster.shard.contents import Contents
+from kvcluster.shard.reader import Reader
+from kvcluster.shard.remote_read import RemoteRead, Remotes
+from kvcluster.shard.stream import RemotePages
+from kvcluster.store.load_plan import Fetch, LoadPlan, PageNumbers
+
+_MUCH_SLOWER = 10
+
+
+class Search:
+    """One chain's plan, and the shards that its holders stand for."""
+
+    def __init__(
+        self,
+        own: ShardRecord,
+        remotes: Remotes,
+        reader: Reader,
+        block_hashes: list[bytes],
+        num_own: int,
+    ) -> None:
+        """`own` is this shard. Of the reader's slices, the first `num_own` are to be loaded."""
+        self.reader = reader
+        self.block_hashes = block_hashes
+        self.plan = LoadPlan(reader.keys(block_hashes), reader.tails, num_own)
+        self.shards: dict[bytes, ShardRecord] = {}
+        self.failure: str | None = None
+        """The latest reason why the hit may be shorter than the cluster's contents allow."""
+        self._own = own
+        self._remotes = remotes
+        self._slice_numbers = {tag: number for number, tag in enumerate(reader.tags)}
+        self._asked_again: set[bytes] = set()
+
+    def explore(self, contents: Contents, directory: Directory) -> None:
+        """Finds what this shard has, and who else the index lists."""
+        with contents as store:
+            self.plan.see_here(store.has(self.plan.keys))
+        try:
+            for blocks in self.plan.blocks_to_probe():
+                self._probe(directory, blocks)
+        except KVClusterError:
+            self.failure = "index"
+            self._presume_siblings(directory)
+
+    def choose(self, num_pages: Mapping[bytes, int]) -> bytes:
+        """Picks among the holders whose link is about the fastest: one on this node if there is
+        one, and then the one with the most pages. Each shard has its own order for ties, which
+        spreads the pulls of a popular prefix and keeps its links few."""
+        speeds = {each: self._remotes.speeds.link(self.shards[each]).value for each in num_pages}
+        fast = (each for each in num_pages if speeds[each] * _MUCH_SLOWER > max(speeds.values()))
+
+        def merit(holder: bytes) -> tuple[bool, int, int]:
+            is_near = self.shards[holder].placement.node_id == self._own.placement.node_id
+            return is_near, num_pages[holder], xxh3_64_intdigest(self._own.incarnation + holder)
+
+        return max(fast, key=merit)
+
+    @contextlib.contextmanager
+    def asking(self, holder: bytes, deadline: float) -> Iterator[None]:
+        """Tells the plan if the block fails, or ends past the deadline."""
+        try:
+            yield
+        except TransferError as error:
+            self.failure = error.reason
+            self.plan.failed(holder)
+        if time.monotonic() > deadline:
+            self.plan.keep_to(set())
+
+    def begin_read(self, step: Fetch, boundary: int, deadline: float) -> RemotePages:
+        """Has the holder lease the step's pages, and returns those that it has."""
+        pages = self.plan.own_pages(boundary)
+        wanted = np.searchsorted(pages, step.pages)
+        chain = self.plan.keys_of(pages[: wanted[-1] + 1])
+        read = self._remotes.begin_read(self.shards[step.holder], chain, deadline, wanted.tolist())
+        if len(read.granted) < len(wanted):
+            self._remotes.counters.add("stale_hints")
+        granted = np.array(read.granted, np.intp)
+        return RemotePages(read, granted, step.pages[granted])
+
+    def refetch(self, failed: RemoteRead, pages: PageNumbers, reason: str) -> list[RemotePages]:
+        """Secures the pages again after a read has failed in mid-stream, or raises."""
+        plan, holder, found = self.plan, failed.owner.incarnation, []
+        boundary, deadline = plan.hit(), time.monotonic() + self._remotes.pull_s
+        plan.lost(pages)
+        # A lease may only have expired while the stream read from others.
+        if reason not in ("lease", "ticket") or holder in self._asked_again:
+            plan.failed(holder)
+        self._asked_again.add(holder)
+        while plan.hit() == boundary and (step := plan.next_step(boundary, self.choose)):
+            with self.asking(step.holder, deadline):
+                found.append(self.begin_read(Fetch(*step), boundary, deadline))
+                plan.answered(step, np.isin(step.pages, found[-1].pages))
+        if plan.hit() != boundary:
+            for each in found:
+                each.read.close()
+            raise TransferError("no other shard has the pages", reason)
+        return found
+
+    def _probe(self, directory: Directory, blocks: list[int]) -> None:
+        members, listed = directory.probe([self.block_hashes[block] for block in blocks])
+        stop = 0
+        for entries, run in groupby(listed):  # neighbouring blocks mostly have the same holders
+            start, stop = stop, stop + len(list(run))
+            for entry in entries:
+                if entry.slice_tag in self._slice_numbers:
+                    shard = members.shards[entry.incarnation]
+                    self._add_holder(shard, blocks[start:stop], entry.slice_tag)
+
+    def _presume_siblings(self, directory: Directory) -> None:
+        """Without an index, each of the worker's other ranks may have any page of its slices."""
+        own = self.reader.rank
+        for shard in directory.last_known().shards.values():
+            for rank in shard.ranks:
+                if (rank.worker, rank.profile) == (own.worker, own.profile):
+                    for tag in rank.slice_tags:
+                        self._add_holder(shard, slice(None), tag)
+
+    def _add_holder(self, shard: ShardRecord, blocks: list[int] | slice, tag: bytes) -> None:
+        if shard.incarnation != self._own.incarnation:
+            self.shards[shard.incarnation] = shard
+            self.plan.add_holder(shard.incarnation, blocks, self._slice_numbers[tag])

@@ -1,0 +1,404 @@
+"""A shard's pages by key, in any number of tiers. It does no I/O and takes no lock.
+
+A read is `begin_read`, copy, `release`. A write is one of the other `begin_` methods, copy,
+`commit`, `release`; releasing without a commit aborts it. `keys` are always a chain, which is one
+request's storage keys with its first block first. tests/store/test_contract.py has the contract.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby, repeat
+from typing import Literal
+
+from kvcluster.errors import PoolError
+from kvcluster.pool.allocator import Allocator, Handle
+from kvcluster.store.eviction.policy import EvictionPolicy, LeastRecentlyUsed
+from kvcluster.store.invalidation import Selector
+from kvcluster.store.leases import Lease, LeaseId, Leases
+from kvcluster.store.records import POOL, Event, Location, Origin, Page, Reservation, TierUse
+from kvcluster.store.spilling import Spill, Spills
+from kvcluster.store.tier import Evictable, Tier, postpone
+from kvcluster.store.writes import WritePlan, last_stop, pages_to_offload, plan_write
+
+
+class WouldLosePagesError(Exception):
+    """A write needs `num_bytes` more in a protected tier, whose next victim has no other copy."""
+
+    def __init__(self, tier: int, num_bytes: int) -> None:
+        self.tier, self.num_bytes = tier, num_bytes
+
+
+@dataclass(frozen=True)
+class Offload:
+    """Cold pages to copy to the next tier."""
+
+    keys: list[bytes]
+    locations: list[Location]
+    origins: dict[bytes, Origin]
+
+
+class TieredStore:
+    def __init__(
+        self,
+        allocators: Sequence[Allocator],
+        clock: Callable[[], float],
+        policy: EvictionPolicy | None = None,
+    ) -> None:
+        """There is an allocator for each tier, the pool's first. `policy` orders the pool, and the
+        other tiers evict the least recently used."""
+        self.policy = policy or LeastRecentlyUsed()
+        self.num_tiers = len(allocators)
+        self._clock = clock
+        self._events: list[Event] = []
+        self._leases = Leases()
+        self._tiers: list[Tier] = []
+        for number, allocator in reversed(list(enumerate(allocators))):
+            lower = self._tiers[0] if self._tiers else None
+            self._tiers.insert(0, Tier(number, allocator, clock, self._events, lower))
+        self.spills = Spills(self._tiers, self.policy, clock)
+        self.page_bytes, self.bytes_of = self._tiers[POOL].page_bytes, self._tiers[POOL].bytes_of
+
+    @property
+    def num_leases(self) -> int:
+        return len(self._leases)
+
+    def has(self, keys: Sequence[bytes], tier: int | None = None) -> list[bool]:
+        """Says whether each page is readable in that tier, or by default in any."""
+        first, *others = self._tiers if tier is None else [self._tiers[tier]]
+        present = list(map(first.pages.__contains__, keys))
+        for each in others:
+            present = [there or key in each.pages for there, key in zip(present, keys, strict=True)]
+        return present
+
+    def keys_in(self, tier: int) -> list[bytes]:
+        return list(self._tiers[tier].pages)
+
+    def namespaces(self) -> set[bytes]:
+        return {namespace for tier in self._tiers for namespace in tier.by_namespace}
+
+    def use(self) -> list[TierUse]:
+        """A lease counts in each tier that it holds pages of, or in the pool if it holds none."""
+        counts = Counter[int]()
+        for lease in self._leases.values():
+            counts.update([tier for tier, pages in enumerate(lease.pages) if pages] or [POOL])
+        return [tier.use(counts[tier.number]) for tier in self._tiers]
+
+    def drain_events(self) -> list[Event]:
+        """Returns what was stored and removed since the last call, in order."""
+        events = self._events.copy()
+        self._events.clear()
+        return events
+
+    def begin_read(
+        self,
+        lease_id: LeaseId,
+        keys: Sequence[bytes],
+        ttl_s: float,
+        *,
+        is_use: bool = True,
+        tier: int | None = None,
+    ) -> list[Location | None]:
+        """Leases every copy of the pages, or those in `tier`. Returns the highest copy of each.
+
+        What is read there is right only if `renew` or `release` afterwards returns True. Calling
+        it again replaces the lease. Without `is_use`, the pages stay as cold as they were.
+        """
+        lease = Lease("read", [[] for _ in self._tiers], self._clock() + ttl_s)
+        located: list[Location | None] = [None] * len(keys)
+        for each in reversed(self._tiers if tier is None else [self._tiers[tier]]):
+            found = each.find(keys)
+            if pages := list(filter(None, found)):
+                lease.pages[each.number] = pages
+                each.hold(pages)
+                if is_use:
+                    postpone(pages, repeat(self._due_after_a_read(each)))
+                here = each.locations(pages)
+                located = [next(here) if p else at for p, at in zip(found, located, strict=True)]
+        self.release(lease_id)
+        self._leases[lease_id] = lease
+        return located
+
+    def begin_save(
+        self,
+        lease_id: LeaseId,
+        keys: Sequence[bytes],
+        origin: Origin,
+        stops: Sequence[int] | None = None,
+        protected: Container[int] = (),
+    ) -> Reservation:
+        """Reserves room for an engine's chain, in the tiers that `plan_write` chooses.
+
+        `stops` are the numbers of first pages that make a loadable prefix; None means that all do.
+        A chain that does not fit is cut at one, so it evicts nothing for pages that no load could
+        use. Rather than lose pages from a `protected` tier, it raises `WouldLosePagesError`.
+        """
+        return self._begin_chain("save", lease_id, keys, origin, stops, protected)
+
+    def begin_prefetch(
+        self,
+        lease_id: LeaseId,
+        keys: Sequence[bytes],
+        origin: Origin,
+        protected: Container[int] = (),
+    ) -> Reservation:
+        """As `begin_save`, but the eviction policy does not take it for a request."""
+        return self._begin_chain("pull", lease_id, keys, origin, None, protected)
+
+    def begin_pull(
+        self, lease_id: LeaseId, keys: Sequence[bytes], origin: Origin, hit_bytes: int
+    ) -> Reservation:
+        """Reserves room in the pool for pages that a load fetches, if the store will keep them.
+
+        It keeps them only if all `hit_bytes` that the load lacks fit the pool, without losing a
+        page that is on its way to the next tier. Otherwise it reserves nothing.
+        """
+        if hit_bytes > self._tiers[POOL].room_bytes:
+            return Reservation()
+        protected = range(self.num_tiers - 1)
+        try:
+            return self._begin_chain("pull", lease_id, keys, origin, [len(keys)], protected)
+        except WouldLosePagesError:
+            return Reservation()
+
+    def begin_spill(self, lease_id: LeaseId, spill: Spill) -> Reservation:
+        """Reserves room in the last tier for a peer's pages. They keep their priorities, and get
+        room only from pages with lower ones. Pages that are already here gain the priority."""
+        now, last = self._clock(), self._tiers[-1]
+        due_at = {key: now + each for key, each in zip(spill.keys, spill.priorities, strict=True)}
+        lease, found = self._open("spill", lease_id, spill.keys)
+        lease.due_at = due_at
+        absent = [at for at, present in enumerate(self.has(spill.keys)) if not present]
+        origins = dict(zip(spill.keys, spill.origins, strict=True))
+        for due, run in groupby(absent, lambda at: due_at[spill.keys[at]]):
+            positions = list(run)
+
+            def is_colder(page: Page, due: float = due) -> bool:
+                return page.is_spare or page.due_at < due
+
+            self._reserve(lease_id, last, spill.keys, positions, origins, found, is_colder)
+            if found[last.number][positions[-1]] is None:
+                break
+        return self._reservation(lease_id, found)
+
+    def begin_copy_down(self, tier: int, wanted_bytes: int = 0) -> Offload | None:
+        """Picks a tier's next victims that the tier under it lacks, and keeps them in place until
+        `end_copy_down`. They stay as cold and as evictable as they were."""
+        upper = self._tiers[tier]
+        if not (pages := pages_to_offload(upper, self._tiers[tier + 1], wanted_bytes)):
+            return None
+        upper.begin_copy(pages)
+        origins = {page.key: page.origin for page in pages}
+        return Offload(list(origins), list(upper.locations(pages)), origins)
+
+    def is_copying_down(self, tier: int) -> bool:
+        """True if what was read since `begin_copy_down` is right."""
+        return self._tiers[tier].is_copying
+
+    def end_copy_down(self, tier: int) -> None:
+        self._tiers[tier].end_copy()
+
+    def begin_offload(
+        self, lease_id: LeaseId, tier: int, offload: Offload, protected: Container[int] = ()
+    ) -> Reservation:
+        """Reserves room for an offload from `tier` in the tier under it."""
+        lower = self._tiers[tier + 1]
+        _, found = self._open("offload", lease_id, offload.keys, [lower])
+        absent = [at for at, page in enumerate(found[lower.number]) if page is None]
+        plan = WritePlan({lower.number: absent}, is_whole=True)
+        self._carry_out(plan, lease_id, offload.keys, offload.origins, found, protected)
+        return self._reservation(lease_id, found)
+
+    def commit(self, lease_id: LeaseId) -> bool:
+        """Makes a write's pages readable. They stay leased. False if the lease is gone or void."""
+        lease = self._leases.get(lease_id)
+        if lease is None or lease.is_void or lease.kind == "read":
+            return False
+        for tier in self._tiers:
+            lease.pages[tier.number], added_bytes = tier.commit(lease.pages[tier.number])
+            if lease.kind in ("save", "offload") and lease.pages[tier.number]:
+                tier.note_saved(added_bytes)
+        self._set_due_times(lease)
+        lease.kind = "read"
+        return True
+
+    def renew(self, lease_id: LeaseId, ttl_s: float) -> bool:
+        """True if a lease is still good, which it then stays for `ttl_s`."""
+        lease = self._leases.get(lease_id)
+        if lease is None or lease.is_void:
+            return False
+        lease.expires_at = max(lease.expires_at, self._clock() + ttl_s)
+        return True
+
+    def release(self, lease_id: LeaseId) -> bool:
+        """Ends a lease and frees what it left uncommitted. True if it was good until now."""
+        lease = self._leases.pop(lease_id, None)
+        if lease is None:
+            return False
+        for tier, pages in zip(self._tiers, lease.pages, strict=True):
+            if pages:
+                tier.let_go(pages)
+        return not lease.is_void
+
+    def release_abandoned(self, owner: bytes, held: Collection[int], next_number: int) -> None:
+        """Releases the owner's leases that it has numbered and no longer holds."""
+        for lease_id in self._leases.abandoned(owner, held, next_number):
+            self.release(lease_id)
+
+    def owner_exited(self, owner: bytes, grace_s: float) -> None:
+        """Its leases expire after `grace_s`, by when its device has stopped writing too."""
+        self._leases.shorten(owner, self._clock() + grace_s)
+
+    def expire(self) -> int:
+        """Releases overdue leases, and returns how many."""
+        overdue = self._leases.overdue(self._clock())
+        for lease_id in overdue:
+            self.release(lease_id)
+        return len(overdue)
+
+    def invalidate(self, selector: Selector) -> int:
+        """Drops matching pages and voids the leases on any. Returns how many keys went."""
+        matches, dropped = cache(selector.matches), set[bytes]()
+        for lease in self._leases.values():
+            lease.is_void |= any(matches(page.origin) for pages in lease.pages for page in pages)
+        for tier in self._tiers:
+            doomed = [page for page in tier.pages.values() if matches(page.origin)]
+            dropped.update(page.key for page in doomed)
+            tier.invalidate(doomed)
+        return len(dropped)
+
+    def _begin_chain(
+        self,
+        kind: Literal["save", "pull"],
+        lease_id: LeaseId,
+        keys: Sequence[bytes],
+        origin: Origin,
+        stops: Sequence[int] | None,
+        protected: Container[int],
+    ) -> Reservation:
+        lease, found = self._open(kind, lease_id, keys)
+        plan = plan_write(self._tiers, keys, found, stops)
+        # A chain that takes several tiers would push out what was offloaded for its sake.
+        self._carry_out(plan, lease_id, keys, origin, found, protected if plan.is_whole else ())
+        # Leased pages can fragment a tier, which then has less room than the plan counted on.
+        if (num_pages := _num_leading(found)) < len(keys):
+            num_pages = last_stop(stops, num_pages)
+            for tier, pages in zip(self._tiers, found, strict=True):
+                tier.let_go(list(filter(None, pages[num_pages:])))
+                del pages[num_pages:]
+        lease.chain = keys[:num_pages]
+        lease.num_found = min([num_pages, *(at[0] for at in plan.positions.values() if at)])
+        return self._reservation(lease_id, found)
+
+    def _open(
+        self,
+        kind: Literal["save", "pull", "spill", "offload"],
+        lease_id: LeaseId,
+        keys: Sequence[bytes],
+        tiers: Sequence[Tier] | None = None,
+    ) -> tuple[Lease, list[list[Page | None]]]:
+        """Leases the copies that exist, or room for a chain's tail could come from its prefix."""
+        if lease_id in self._leases:
+            raise PoolError(f"lease {lease_id.number} is already in use")
+        found: list[list[Page | None]] = [
+            tier.find(keys) if tier in (tiers or self._tiers) else [None] * len(keys)
+            for tier in self._tiers
+        ]
+        lease = self._leases[lease_id] = Lease(kind, [list(filter(None, each)) for each in found])
+        for tier, pages in zip(self._tiers, lease.pages, strict=True):
+            tier.hold(pages)
+        return lease, found
+
+    def _carry_out(
+        self,
+        plan: WritePlan,
+        lease_id: LeaseId,
+        keys: Sequence[bytes],
+        origin: Origin | Mapping[bytes, Origin],
+        found: list[list[Page | None]],
+        protected: Container[int],
+    ) -> None:
+        for number, positions in plan.positions.items():
+            tier = self._tiers[number]
+            evictable = self._has_other_copy(tier) if number in protected else None
+            self._reserve(lease_id, tier, keys, positions, origin, found, evictable)
+            if evictable and positions and found[number][positions[-1]] is None:
+                victim = tier.order.victim()
+                if victim and (not evictable(victim) or tier.is_copying):
+                    lacking = [keys[at] for at in positions if found[number][at] is None]
+                    self.release(lease_id)
+                    raise WouldLosePagesError(number, tier.bytes_of(lacking))
+
+    def _has_other_copy(self, tier: Tier) -> Evictable:
+        if lower := tier.lower:
+            return lambda page: page.is_spare or page.key in lower.pages
+        return (lambda page: page.is_spare) if self.spills.has_free_peer() else None
+
+    def _reserve(
+        self,
+        lease_id: LeaseId,
+        tier: Tier,
+        keys: Sequence[bytes],
+        positions: list[int],
+        origin: Origin | Mapping[bytes, Origin],
+        found: list[list[Page | None]],
+        evictable: Evictable,
+    ) -> None:
+        """Gives as many of the first positions as it can a slot, in `found` and in the lease."""
+        lacking, handles = [keys[position] for position in positions], list[Handle]()
+        try:
+            tier.allocate(lacking, handles, evictable)
+        except BaseException:  # moving a page to make room failed
+            tier.allocator.free(handles)
+            self.release(lease_id)
+            raise
+        origins = repeat(origin) if isinstance(origin, Origin) else map(origin.__getitem__, lacking)
+        pages, copies = list(map(Page, lacking, handles, origins)), found[tier.number]
+        for position, page in zip(positions, pages, strict=False):
+            copies[position] = page
+        self._leases[lease_id].pages[tier.number] += pages
+
+    def _reservation(self, lease_id: LeaseId, found: list[list[Page | None]]) -> Reservation:
+        lease, locations = self._leases[lease_id], dict[int, Location]()
+        for tier, copies in zip(self._tiers, found, strict=True):
+            lease.pages[tier.number] = list(filter(None, copies))
+            new = {at: page for at, page in enumerate(copies) if page and not page.committed}
+            locations.update(zip(new, tier.locations(list(new.values())), strict=True))
+        if not locations:
+            self.commit(lease_id)  # all that it found is wanted here, and so not spare
+            self.release(lease_id)
+        return Reservation(locations, _num_leading(found))
+
+    def _set_due_times(self, lease: Lease) -> None:
+        for tier, pages in zip(self._tiers, lease.pages, strict=True):
+            if lease.kind == "spill":
+                for page in pages:  # of several chains, so one's priority says nothing of the next
+                    page.due_at = max(page.due_at, lease.due_at[page.key])
+            elif lease.kind == "save" and tier.number == POOL:
+                self._apply_grant(lease.chain, lease.num_found, pages)
+            else:
+                postpone(pages, repeat(self._due_after_a_read(tier)))
+
+    def _apply_grant(self, chain: Sequence[bytes], num_found: int, pages: list[Page]) -> None:
+        now, (granted, num_shared) = self._clock(), self.policy.saved(chain, num_found)
+        if len(pages) < len(chain):  # the rest of the chain is in other tiers
+            position_of = {key: position for position, key in enumerate(chain)}
+            positions = [position_of[page.key] for page in pages]
+            granted = [granted[position] for position in positions]
+            num_shared = sum(position < num_shared for position in positions)
+        for page in pages[num_shared:]:
+            page.due_at = -math.inf
+        due_at = {seconds: now + seconds for seconds in set(granted)}  # one float for a whole run
+        postpone(pages, map(due_at.__getitem__, reversed(granted)))
+
+    def _due_after_a_read(self, tier: Tier) -> float:
+        return self._clock() + (self.policy.loaded() if tier.number == POOL else 0.0)
+
+
+def _num_leading(found: Sequence[Sequence[Page | None]]) -> int:
+    """Returns how many of the first keys have a page in some tier."""
+    present: Iterable[object] = found[0] if len(found) == 1 else map(any, zip(*found, strict=True))
+    flags = list(map(bool, present))
+    return flags.index(False) if False in flags else len(flags)

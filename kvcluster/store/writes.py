@@ -1,0 +1,75 @@
+"""Chooses the tier for each page of a write, before anything is evicted for it."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from kvcluster.store.records import POOL, Page
+from kvcluster.store.tier import Tier
+
+_OFFLOAD_PAGES = 2048  # bounds the scan, which holds the shard's lock
+OFFLOAD_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class WritePlan:
+    positions: dict[int, list[int]]
+    """By tier, which of the keys to write there."""
+    is_whole: bool
+    """One tier has room for all that the chain lacks."""
+
+
+def plan_write(
+    tiers: Sequence[Tier],
+    keys: Sequence[bytes],
+    found: Sequence[Sequence[Page | None]],
+    stops: Sequence[int] | None,
+) -> WritePlan:
+    """`found` has each tier's copies of the keys, which the caller has leased.
+
+    A chain that fits the pool goes there, also its pages that a lower tier has: writing them again
+    is faster than copying them up. A longer one goes to the first lower tier with room, and leaves
+    the pool to shorter prompts. If none has room, the chain's head fills the tiers in order, up to
+    the last of the `stops` that fits.
+    """
+    absent = [position for position, page in enumerate(found[POOL]) if page is None]
+    for tier in tiers:
+        if tier.bytes_of([keys[position] for position in absent]) <= tier.room_bytes:
+            return WritePlan({tier.number: absent}, is_whole=True)
+        if tier.number == POOL:
+            absent = [at for at in absent if all(copies[at] is None for copies in found)]
+    positions = {}
+    for tier in tiers:
+        sizes = list(accumulate(tier.page_bytes(keys[position]) for position in absent))
+        count = bisect_right(sizes, tier.room_bytes)
+        positions[tier.number], absent = absent[:count], absent[count:]
+    end = last_stop(stops, absent[0]) if absent else len(keys)
+    kept = {tier: [at for at in some if at < end] for tier, some in positions.items()}
+    return WritePlan(kept, is_whole=False)
+
+
+def last_stop(stops: Sequence[int] | None, limit: int) -> int:
+    """Returns the largest of the stops up to `limit`, or 0. With None, every number is one."""
+    return limit if stops is None else max((stop for stop in stops if stop <= limit), default=0)
+
+
+def pages_to_offload(upper: Tier, lower: Tier, wanted_bytes: int) -> list[Page]:
+    """Returns the next batch to copy to the lower tier, in chain order.
+
+        upper tier, coldest first    c c d d d . . . . .     c: already copied, so free to evict
+                                     |- ahead -|             d: to copy
+
+    It looks half the tier ahead, or as far as a waiting writer's `wanted_bytes`.
+    """
+    ahead = max(
+        upper.allocator.used_bytes - upper.allocator.geometry.total_bytes // 2, wanted_bytes
+    )
+    # Any further, and its pages would push each other out of the lower tier.
+    ahead = min(ahead, lower.allocator.geometry.total_bytes // 2)
+    batch, room = [], OFFLOAD_BYTES
+    for page in upper.coldest(ahead, _OFFLOAD_PAGES):
+        if room > 0 and page.key not in lower.pages and not page.is_spare:
+            batch.append(page)
+            room -= upper.page_bytes(page.key)
+    return batch[::-1]
