@@ -1,6 +1,7 @@
 """Whatever a reader is fed, it gives a result or one clear line."""
 
 import contextlib
+import itertools
 import json
 import socket
 import struct
@@ -21,10 +22,11 @@ from kvcluster.keys.hasher import BlockHasher
 from kvcluster.replay.trace import read_trace
 from kvcluster.rpc.calls import Channel, serve
 from kvcluster.rpc.sockets import connect_local, serve_local
-from tests.builders import TINY_CONFIG, eventually
+from kvcluster.transport.tcp.stream import request_for
+from tests.builders import TINY_CONFIG
 from tests.keys.vectors import NAMESPACE
 from tests.rpc.test_calls import Api, Target
-from tests.transport.test_tcp import TICKET, Loan, request
+from tests.transport.tcp_pair import TICKET, TcpPair, request
 
 # Each example overwrites its file, or reads all of the captured output.
 fuzz = settings(max_examples=80, suppress_health_check=list(HealthCheck))
@@ -158,40 +160,40 @@ def reply_to(sock, data):
     return b""
 
 
+def asks_for_granted_pages(data):
+    ranges = (pages for count in (1, 2, 3) for pages in itertools.permutations(range(3), count))
+    return data.startswith(tuple(request_for(TICKET, pages) for pages in ranges))
+
+
 @fuzz
 @given(damaged(st.integers(0, 5).map(request)))
 def test_the_transfer_port_serves_only_a_ticket(data):
     with contextlib.ExitStack() as stack:
-        loan = Loan(stack, timeout_s=0.5)
-        reply = reply_to(socket.create_connection(loan.server.address), data)
-        if data.startswith(b"KVC1" + TICKET) and data[24:26] in (
-            b"\0\1",
-            b"\0\2",
-            b"\0\3",
-            b"\0\4",
-        ):
-            eventually(lambda: loan.settled == [TICKET])
+        pair = TcpPair(stack)
+        reply = reply_to(socket.create_connection(pair.server.address), data)
+        if asks_for_granted_pages(data):
+            assert reply.startswith(b"\1")
         else:
             assert reply in (b"", b"\0")
-            loan.pull()
-            assert loan.arrived()
+            pair.read()
+            assert pair.arrived()
 
 
 @fuzz
 @given(st.integers(0, 60), st.integers(0, 60), st.binary(max_size=60))
 def test_a_pull_is_exact_or_fails_whatever_the_owner_sends(start, length, noise):
-    def relay(puller, reply):
+    def relay(reader, reply):
         reply[start : start + length] = noise
-        puller.sendall(reply)
+        reader.sendall(reply)
 
     with contextlib.ExitStack() as stack:
-        loan = Loan(stack, page_bytes=8)
+        pair = TcpPair(stack, page_bytes=8)
         try:
-            loan.pull(loan.proxy(relay))
+            pair.read(pair.proxy(relay))
         except KVClusterError as error:
             assert_clear(str(error))
         else:
-            assert loan.arrived()
+            assert pair.arrived()
 
 
 def frame(message):

@@ -17,7 +17,7 @@ from kvcluster.transport.tcp import server as tcp
 from tests.builders import TINY_PAGE_BYTES, eventually, fresh_request, random_kv
 from tests.in_process import InProcessCluster
 from tests.rpc.test_calls import Api, Target
-from tests.transport.test_tcp import Loan
+from tests.transport.tcp_pair import TcpPair
 
 ITEM = Media("a", [(0, 1)])
 LONG_TEXT = "x" * (limits.MAX_TEXT_LENGTH + 1)
@@ -116,9 +116,9 @@ def test_a_server_with_all_its_connections_refuses_more_at_once(served, monkeypa
 
 def test_a_crowd_of_stalled_connections_is_bounded_and_stops_no_pull(stack, monkeypatch):
     monkeypatch.setattr(tcp, "_REQUEST_TIMEOUT_S", 600)
-    loan, num_threads = Loan(stack), threading.active_count()
+    pair, num_threads = TcpPair(stack), threading.active_count()
     for _ in range(3 * tcp.MAX_STRANGERS):
-        stack.enter_context(socket.create_connection(loan.server.address)).sendall(b"KV")
-    loan.pull()
-    assert loan.arrived()
+        stack.enter_context(socket.create_connection(pair.server.address)).sendall(b"KV")
+    pair.read()
+    assert pair.arrived()
     eventually(lambda: threading.active_count() <= num_threads + tcp.MAX_STRANGERS)
