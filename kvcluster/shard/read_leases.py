@@ -45,7 +45,7 @@ class ReadLeases:
             with self._contents as store:
                 is_good = store.renew(LeaseId(ticket, 0), self._lease_s)
                 locations = list(filter(None, map(found.unread.get, pages)))
-            if is_good and len(locations) == len(pages):
+            if is_good and len(locations) == len(pages) == len(set(pages)):
                 keys = [found.keys[position] for position in pages]
                 tiers, offsets = zip(*locations, strict=True)
                 sizes = set(map(self._contents.page_bytes, keys))
