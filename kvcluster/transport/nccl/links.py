@@ -32,14 +32,18 @@ logger = logging.getLogger(__name__)
 class LinkPeer(Protocol):
     """This transport's messages to its other end. Any call may raise `KVClusterError`."""
 
-    def claim(self, token: bytes, caller: bytes) -> bytes | None:
-        """Returns None if its lane is busy, or else the id of its link to the caller, if any."""
+    def claim(self, token: bytes, caller: bytes, recent_bytes: float) -> bytes | None:
+        """Returns None if its lane is busy, or else the id of its link to the caller, if any.
+
+        `recent_bytes` is the caller's count of the traffic between the two, by any transport. An
+        owner ranks all its readers by these counts, so that those with links compare fairly.
+        """
 
     def unclaim(self, token: bytes) -> None: ...
 
-    def join(self, token: bytes, caller: bytes, unique_id: bytes, recent_bytes: float) -> bool:
+    def join(self, token: bytes, caller: bytes, unique_id: bytes) -> bool:
         """Starts its half of a join, and returns at once. False if it has all its links, and the
-        `recent_bytes` between the two do not justify dropping one."""
+        traffic between the two does not justify dropping one."""
 
     def send(
         self,
@@ -99,14 +103,15 @@ class NcclLinks:
 
     def is_ready_for(self, peer: LinkPeer, owner: bytes) -> bool:
         """True if there is a link. If there is none, it may begin one in the background."""
+        if owner in self._links:
+            return True
         now = time.monotonic()
-        is_due = now >= self._next_join_at.get(owner, 0)
-        if owner not in self._links and is_due and self._has_room_for(owner):
+        if now >= self._next_join_at.get(owner, 0) and self._has_room_for(owner):
             self._next_join_at[owner] = now + self._patience.rejoin_s
             threading.Thread(
                 target=self._invite, args=(peer, owner), name="kvcluster-invite", daemon=True
             ).start()
-        return owner in self._links
+        return False
 
     def receive(self, peer: LinkPeer, transfer: Transfer) -> bool:
         """As `Transport.read`. False if the link has gone, or a lane is busy."""
@@ -133,7 +138,8 @@ class NcclLinks:
             raise TransferError("a page that came over NCCL failed its checksum", "checksum")
         return True
 
-    def claim(self, token: bytes, caller: bytes) -> bytes | None:
+    def claim(self, token: bytes, caller: bytes, recent_bytes: float) -> bytes | None:
+        self.traffic.raise_to(caller, recent_bytes)
         if not self._claim_own(token):
             return None
         link = self._links.get(caller)
@@ -142,10 +148,9 @@ class NcclLinks:
     def unclaim(self, token: bytes) -> None:
         self._lane.unclaim(token)
 
-    def join(self, token: bytes, caller: bytes, unique_id: bytes, recent_bytes: float) -> bool:
-        if not self._has_room_for(caller, recent_bytes):
+    def join(self, token: bytes, caller: bytes, unique_id: bytes) -> bool:
+        if not self._has_room_for(caller):
             return False
-        self.traffic.raise_to(caller, recent_bytes)  # or the new link would be the next to go
         self._connect(token, caller, unique_id)
         return True
 
@@ -159,7 +164,6 @@ class NcclLinks:
         timeout_s: float,
     ) -> list[int]:
         deadline, leased = time.monotonic() + timeout_s, self._tickets.open_range(ticket, pages)
-        self.traffic.add(caller, leased.slots.num_bytes)
         try:
             sending = self._start(token, caller, leased, framing, deadline, None)
             checksums = self._outcome(sending, deadline)
@@ -247,10 +251,7 @@ class NcclLinks:
                     unique_id = self._refused_id or self._fabric.unique_id()
                     self._refused_id = None
                     # Ours starts second: a join that the peer refused could never be stopped.
-                    recent_bytes = self.traffic.recent_bytes(owner)
-                    claim.used_by_peer = peer.join(
-                        claim.token, self._incarnation, unique_id, recent_bytes
-                    )
+                    claim.used_by_peer = peer.join(claim.token, self._incarnation, unique_id)
                     if claim.used_by_peer:
                         self._connect(claim.token, owner, unique_id)
                     else:
@@ -264,7 +265,7 @@ class NcclLinks:
         ours_first = self._incarnation < owner
         try:
             if not ours_first or self._claim_own(token):
-                link_id = peer.claim(token, self._incarnation)
+                link_id = peer.claim(token, self._incarnation, self.traffic.recent_bytes(owner))
                 claim = None if link_id is None else _Claim(token, link_id)
             yield claim if claim and (ours_first or self._claim_own(token)) else None
         finally:
@@ -280,12 +281,11 @@ class NcclLinks:
         link = self._links.get(peer)
         return link is not None and link.unique_id == their_link_id
 
-    def _has_room_for(self, peer: bytes, recent_bytes: float | None = None) -> bool:
+    def _has_room_for(self, peer: bytes) -> bool:
         linked = list(self._links)
         if peer in linked or len(linked) < self._max_links:
             return True
-        wanted = self.traffic.recent_bytes(peer) if recent_bytes is None else recent_bytes
-        return self.traffic.justifies(wanted, linked)
+        return self.traffic.justifies(peer, linked)
 
     def _note_failed_join(self, error: Exception) -> None:
         self._counters.add("nccl_failed_joins")

@@ -27,11 +27,13 @@ class Traffic:
             self._counted[peer] = self.recent_bytes(peer) + num_bytes, self._clock()
 
     def raise_to(self, peer: bytes, num_bytes: float) -> None:
-        self.add(peer, max(num_bytes - self.recent_bytes(peer), 0))
+        with self._lock:
+            self._counted[peer] = max(self.recent_bytes(peer), num_bytes), self._clock()
 
-    def justifies(self, recent_bytes: float, linked: Iterable[bytes]) -> bool:
-        """True if a peer with that much traffic should have the least used of these links."""
-        return recent_bytes > _MARGIN * min(map(self.recent_bytes, linked)) + MIN_GAIN_BYTES
+    def justifies(self, peer: bytes, linked: Iterable[bytes]) -> bool:
+        """True if the peer should have the least used of these links."""
+        least = min(map(self.recent_bytes, linked))
+        return self.recent_bytes(peer) > _MARGIN * least + MIN_GAIN_BYTES
 
     def keep_only(self, peers: Collection[bytes]) -> None:
         with self._lock:
