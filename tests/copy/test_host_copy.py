@@ -7,7 +7,7 @@ import pytest
 
 from kvcluster.copy import host_copy
 from kvcluster.errors import PoolError
-from kvcluster.memory.extents import Extent, PageShape
+from kvcluster.memory.extents import PageShape
 from tests.copy.layouts import noise
 
 pytestmark = pytest.mark.usefixtures("each_host_copy")
@@ -50,17 +50,25 @@ def test_a_copy_is_exact_on_any_number_of_cores_and_stages_no_payload(
     assert peak < 400_000  # the payload is 4 MB or more
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_extents_of_any_size_and_alignment_move_exactly(seed):
-    rng, origin = random.Random(seed), noise(1 << 21)
-    sizes = rng.choices([1, 63, 64, 255, 256, 257, 319, 4096, 32_768, 32_833, 100_001], k=18)
-    source = [Extent(rng.randrange(len(origin) - size), size) for size in sizes]
-    destination = [Extent(n * 110_000 + rng.randrange(128), size) for n, size in enumerate(sizes)]
+@pytest.mark.parametrize("size", [1, 63, 64, 255, 256, 257, 319, 4096, 32_768, 32_833, 100_001])
+def test_pages_of_any_size_and_alignment_move_exactly(size):
+    rng, origin = random.Random(size), noise(1 << 21)
+    source = [rng.randrange(len(origin) - size) for _ in range(15)]
+    destination = [n * 110_000 + rng.randrange(128) for n in range(15)]
+    # The last two are neighbours at both ends, and end where their buffers do.
+    last_two = [len(origin) - 2 * size, len(origin) - size]
+    source, destination = source + last_two, destination + last_two
     to, expected = noise(1 << 21, 1), noise(1 << 21, 1)
-    for (start, size), (target, _) in zip(source, destination, strict=True):
+    for start, target in zip(source, destination, strict=True):
         expected[target : target + size] = origin[start : start + size]
-    host_copy.copy_extents(to, destination, origin, source)
+    host_copy.copy_slots(to, destination, origin, source, size)
     assert np.array_equal(to, expected)
+
+
+def test_pages_move_within_one_buffer():
+    buffer = np.arange(8, dtype=np.uint8)
+    host_copy.copy_slots(buffer, [2, 0], buffer, [4, 6], 2)
+    assert buffer.tolist() == [6, 7, 4, 5, 4, 5, 6, 7]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import torch
 from kvcluster.copy import kernels
 from kvcluster.copy.engine_copy import strided_bytes
 from kvcluster.copy.kernels import key_seed
-from kvcluster.memory.extents import Extent
 from tests.copy.layouts import LAYOUTS, check_copy, engine_plane, noise, reference_checksum
 
 
@@ -103,7 +102,7 @@ def test_a_checksum_depends_on_the_key_and_every_word_but_not_the_slot(run, size
     pages[5, :16] = np.append(page[8:16], page[:8])
     pages[6] = 0
     keys = [b"key", b"key", b"other", b"key", b"key", b"key", b"key"]
-    launch = kernels.checksum_launch(keys, [Extent(n * size, size) for n in range(7)])
+    launch = kernels.checksum_launch(keys, range(0, 7 * size, size), size)
     sums = np.zeros(7, np.uint64)
 
     run(launch, pages.ctypes.data, launch.table.ctypes.data, sums.ctypes.data)

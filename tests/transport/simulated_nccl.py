@@ -12,18 +12,38 @@ from collections import defaultdict
 from xxhash import xxh3_64_intdigest
 
 from kvcluster.copy.kernels import key_seed
-from kvcluster.errors import TransferError, UnavailableError
-from kvcluster.memory.extents import Extent
+from kvcluster.errors import UnavailableError
+from kvcluster.memory.host import HostMemory
 from kvcluster.metrics.counters import Counters
+from kvcluster.store.records import POOL
+from kvcluster.transport.interface import Transfer
 from kvcluster.transport.nccl.links import NcclLinks, Patience
-from tests.builders import eventually
+from kvcluster.transport.nccl.traffic import Traffic
+from kvcluster.transport.nccl.transport import NcclTransport
+from tests.builders import Clock, eventually
+from tests.copy.layouts import noise
+from tests.transport.owners import SimpleTickets, page_contents, record_of, slots_at
 
 PAGE = 64
 PAGES = 16
+HALF_BYTES = 4 * PAGE
+HOST = 1
 
 
-def extents(slots):
-    return [Extent(slot * PAGE, PAGE) for slot in slots]
+class GpuMemory(HostMemory):
+    """The only kind of memory that the simulated fabric reaches."""
+
+
+def noisy_media(num_bytes, seed):
+    """Returns a pool and a host tier, by tier. No two pages of them are alike."""
+    media = {POOL: GpuMemory.allocate(num_bytes), HOST: HostMemory.allocate(num_bytes)}
+    for tier, medium in media.items():
+        medium.array[:] = noise(num_bytes, (seed, tier))
+    return media
+
+
+def wait_for_invitations():
+    eventually(lambda: all(each.name != "kvcluster-invite" for each in threading.enumerate()))
 
 
 class World:
@@ -34,10 +54,12 @@ class World:
         self.misuses = []
         self.stalled = self.corrupting = False
         self.ended = threading.Event()
+        self.clock = Clock()
+        """It ages only the counts of traffic."""
 
     def shard(self, max_links=4, **patience):
         patience = Patience(**{"claim_wait_s": 30, "claim_ttl_s": 30, "rejoin_s": 0.01} | patience)
-        self.shards.append(Shard(self, bytes([len(self.shards)]), max_links, patience))
+        self.shards.append(Shard(self, len(self.shards), max_links, patience))
         return self.shards[-1]
 
     def end(self):
@@ -45,7 +67,7 @@ class World:
             self.ended.set()
             self.changed.notify_all()
         for shard in self.shards:
-            shard.links.close()
+            shard.transport.close()
 
 
 class End:
@@ -57,12 +79,14 @@ class End:
         self.posted = []
         self.aborted = False
 
-    def post(self, pieces, sending):
+    def post(self, medium, pieces, sending):
         with self.world.changed:
             self.device.used()
             if self.aborted or any(end.posted for end in self.device.ends):
                 self.world.misuses.append("posted on an aborted link, or beside another transfer")
-            self.posted += [(sending, piece) for piece in pieces]
+            if not self.device.reaches(medium):
+                self.world.misuses.append("posted host memory")
+            self.posted += [(sending, medium.array[at : at + size]) for at, size in pieces]
             self.device.posts.append(list(pieces))
 
     def is_done(self):
@@ -78,11 +102,11 @@ class End:
             return not self.posted
 
     def _deliver(self, sender, receiver):
-        (_, (origin, size)), (_, (target, room)) = sender.posted.pop(0), receiver.posted.pop(0)
-        if size != room:
+        (_, origin), (_, target) = sender.posted.pop(0), receiver.posted.pop(0)
+        if len(origin) != len(target):
             self.world.misuses.append("sizes differ")
-        receiver.device.pool[target : target + size] = sender.device.pool[origin : origin + size]
-        receiver.device.pool[target] ^= self.world.corrupting
+        target[:] = origin
+        target[0] ^= self.world.corrupting
 
     def abort(self):
         self.device.used()
@@ -96,7 +120,7 @@ class Device:
 
     def __init__(self, world):
         self.world = world
-        self.pool = bytearray(os.urandom(2 * PAGES * PAGE))
+        self.allocations = []
         self.ends, self.posts, self.ids, self.hooks = [], [], [], {}
         self.threads = set()
         self.dead = False
@@ -125,19 +149,32 @@ class Device:
         self.before("warm_up")
         return ends[rank]
 
+    def reaches(self, medium):
+        return isinstance(medium, GpuMemory)
+
+    def allocate(self, num_bytes):
+        self.allocations.append(num_bytes)
+        return GpuMemory.allocate(num_bytes)
+
     def checksums(self, keys, pages):
-        views = (self.pool[offset : offset + size] for offset, size in pages)
-        return list(map(xxh3_64_intdigest, views, map(key_seed, keys)))
+        if not self.reaches(pages.medium):
+            self.world.misuses.append("the checksum kernel was given host memory")
+        return list(map(xxh3_64_intdigest, page_contents(pages), map(key_seed, keys)))
 
 
 class Shard:
-    """Its links, and the calls that peers make through Ray. A ticket lists the slots lent."""
+    """A shard's NCCL transport on a node of its own, and the calls that peers make through Ray."""
 
-    def __init__(self, world, incarnation, max_links, patience):
-        self.incarnation = incarnation
-        self.device = Device(world)
-        self.counters = Counters()
-        self.links = NcclLinks(self.device, incarnation, max_links, self.counters, patience)
+    def __init__(self, world, number, max_links, patience):
+        self.incarnation = bytes([number])
+        self.record = record_of(self.incarnation, node=number, gpu=f"GPU-{number}")
+        self.media = noisy_media(2 * PAGES * PAGE, number)
+        self.device, self.counters, self.tickets = Device(world), Counters(), SimpleTickets()
+        self.links = NcclLinks(
+            self.device, self.incarnation, self.tickets, max_links, self.counters, patience
+        )
+        self.links.traffic = Traffic(world.clock)
+        self.transport = NcclTransport(self.record.placement, self.links)
         self.calls = []
 
     def count(self, name):
@@ -146,47 +183,41 @@ class Shard:
     def die(self):
         self.device.dead = True
 
-    def pull(self, owner, slots=(0, 1, 5), into=(16, 17, 18), timeout_s=30):
-        """True if NCCL carried the pages, which must then be exact."""
-        source, destination = extents(slots), extents(into)
-        for offset, size in destination:
-            self.device.pool[offset : offset + size] = bytes(size)
-        keys, deadline = [b"%d" % slot for slot in slots], time.monotonic() + timeout_s
-        if not self.links.pull(
-            owner, owner.incarnation, bytes(slots), keys, source, destination, deadline
-        ):
+    def joins(self, owner):
+        return self.transport.joins(owner.record, owner, POOL, self.media[POOL])
+
+    def pull(self, owner, slots=(0, 1, 5), into=(16, 17, 18), tiers=(POOL, POOL), timeout_s=30):
+        """True if NCCL carried the pages, which must then be exact. The owner's tier is first."""
+        source = slots_at(owner.media[tiers[0]], slots, PAGE)
+        destination = slots_at(self.media[tiers[1]], into, PAGE)
+        for offset in destination.offsets:
+            destination.medium.array[offset : offset + PAGE] = 0
+        keys = [b"%d" % slot for slot in slots]
+        transfer = Transfer(
+            owner=owner.record,
+            peer=owner,
+            ticket=owner.tickets.grant(keys, source),
+            pages=list(range(len(keys))),
+            keys=keys,
+            tier=tiers[0],
+            offsets=source.offsets,
+            destination=destination,
+            deadline=time.monotonic() + timeout_s,
+        )
+        if not (self.joins(owner) and self.transport.read(transfer)):
             return False
-        for (origin, size), (target, _) in zip(source, destination, strict=True):
-            assert self.device.pool[target:][:size] == owner.device.pool[origin:][:size]
+        assert page_contents(destination) == page_contents(source)
         return True
 
     def link_to(self, owner):
         eventually(lambda: self.pull(owner))
         # Each failed try sent an invitation, and a late one would mend a link that a test breaks.
-        eventually(lambda: all(each.name != "kvcluster-invite" for each in threading.enumerate()))
+        wait_for_invitations()
 
-    def _answer(self, call):
-        self.calls.append(call)
-        self.device.before(call)
+    def call_transport(self, transport, method, *arguments):
+        assert transport == self.transport.name
+        self.calls.append(method)
+        self.device.before(f"asked to {method}")
         if self.device.dead:
             raise UnavailableError("the actor has died")
-
-    def nccl_claim(self, token, caller):
-        self._answer("nccl_claim")
-        return self.links.claim(token, caller)
-
-    def nccl_unclaim(self, token):
-        self._answer("nccl_unclaim")
-        self.links.unclaim(token)
-
-    def nccl_join(self, token, caller, unique_id):
-        self._answer("nccl_join")
-        return self.links.join(token, caller, unique_id)
-
-    def nccl_send(self, token, caller, ticket, runs, timeout_s):
-        self._answer("nccl_send")
-        keys = [b"%d" % slot for slot in ticket]
-        try:
-            return self.links.send(token, caller, keys, extents(ticket), runs, timeout_s)
-        except TransferError as error:
-            raise TransferError(str(error), "nccl") from None
+        return getattr(self.links, method)(*arguments)

@@ -1,19 +1,13 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from kvcluster.errors import DeviceStuckError, TransferError, UnavailableError
+from kvcluster.store.records import POOL
 from tests.builders import eventually
-from tests.transport.simulated_nccl import PAGE, PAGES, World
-
-
-@pytest.fixture
-def world():
-    world = World()
-    yield world
-    world.end()
-    assert not world.misuses
+from tests.transport.simulated_nccl import HOST, PAGE, PAGES
 
 
 @pytest.fixture(params=["puller first", "owner first"])
@@ -64,7 +58,8 @@ def test_concurrent_joins_and_pulls_all_finish_and_never_swap(world, routes):
         puller, owner = (shards[each] for each in routes[number])
         choices, into = random.Random(number), range(PAGES + 3 * number, PAGES + 3 * number + 3)
         for _ in range(30):
-            eventually(lambda: puller.pull(owner, choices.sample(range(PAGES), 3), into))
+            slots, tiers = choices.sample(range(PAGES), 3), choices.choices([POOL, HOST], k=2)
+            eventually(partial(puller.pull, owner, slots, into, tiers))
 
     with ThreadPoolExecutor(len(routes)) as threads:
         list(threads.map(pull_often, range(len(routes))))
@@ -75,14 +70,14 @@ def test_nothing_is_posted_while_the_owner_is_busy(world):
     puller, owner = world.shard(), world.shard(claim_wait_s=0.01)
     puller.link_to(owner)
     posts = len(puller.device.posts)
-    assert owner.links.claim(b"other", b"third") == b""
+    assert owner.links.claim(b"other", b"third", 0) == b""
     assert not puller.pull(owner)
     assert len(puller.device.posts) == posts
     owner.links.unclaim(b"other")
     assert puller.pull(owner)
 
 
-@pytest.mark.parametrize("step", ["nccl_claim", "nccl_join"])
+@pytest.mark.parametrize("step", ["asked to claim", "asked to join"])
 def test_a_peer_that_dies_before_the_join_leaves_the_lane_free(world, pair, step):
     puller, owner = pair
     owner.device.hooks[step] = owner.die
@@ -113,7 +108,7 @@ def test_a_peer_that_dies_in_the_join_leaves_that_shard_on_tcp_and_others_alone(
     third.link_to(fourth)
 
 
-@pytest.mark.parametrize("step", ["nccl_claim", "nccl_send"])
+@pytest.mark.parametrize("step", ["asked to claim", "asked to send"])
 def test_an_owner_that_dies_before_it_sends_fails_only_that_pull(world, pair, step):
     puller, owner = pair
     puller.link_to(owner)
@@ -145,10 +140,11 @@ def test_a_death_in_mid_transfer_aborts_the_survivor_and_frees_it(world, pair, v
 def test_a_missed_deadline_aborts_both_ends_and_the_link_is_rebuilt(world, pair):
     puller, owner = pair
     puller.link_to(owner)
-    world.stalled = True
+    world.stalled, ended = True, list(owner.tickets.ended)
     assert failure(puller, owner, timeout_s=0.05) == "nccl"
     assert nothing_is_posted(puller)
     assert puller.links.num_links == owner.links.num_links == 0
+    assert owner.tickets.ended == ended  # so that TCP can still read the range
     world.stalled = False
     puller.link_to(owner)
     assert puller.count("nccl_joins") == 2
@@ -160,7 +156,7 @@ def test_a_refused_ticket_cancels_the_receive_and_the_other_end_learns_of_it(pai
 
     puller, owner = pair
     puller.link_to(owner)
-    owner.device.hooks["nccl_send"] = refuse_ticket
+    owner.device.hooks["asked to send"] = refuse_ticket
     assert failure(puller, owner) == "nccl"
     assert nothing_is_posted(puller)
     assert not owner.pull(puller)
@@ -168,11 +164,12 @@ def test_a_refused_ticket_cancels_the_receive_and_the_other_end_learns_of_it(pai
     assert owner.count("nccl_aborts") == 1
 
 
-def test_a_flipped_bit_fails_the_pull_and_keeps_the_link(world, pair):
+@pytest.mark.parametrize("tier", [POOL, HOST])
+def test_a_flipped_bit_fails_the_pull_and_keeps_the_link(world, pair, tier):
     puller, owner = pair
     puller.link_to(owner)
     world.corrupting = True
-    assert failure(puller, owner) == "checksum"
+    assert failure(puller, owner, tiers=(tier, tier)) == "checksum"
     world.corrupting = False
     assert puller.pull(owner)
 
@@ -187,13 +184,13 @@ def test_an_abort_that_fails_condemns_the_destination(world, hangs):
         puller.pull(owner, timeout_s=0.05)
 
 
-def test_a_shard_with_all_its_links_makes_no_more_until_one_is_pruned(world):
+def test_a_shard_with_all_its_links_makes_none_for_a_quiet_peer_until_one_is_pruned(world):
     full, first, second = world.shard(max_links=1), world.shard(), world.shard()
     full.link_to(first)
     assert not full.pull(second)
     assert not second.calls
 
-    eventually(lambda: second.pull(full) or full.calls.count("nccl_join") >= 3)
+    eventually(lambda: second.pull(full) or full.calls.count("join") >= 3)
     assert not second.device.ends
     assert len(second.device.ids) == 1
 

@@ -1,5 +1,6 @@
 """The calls that the fabric makes, against mocks with the installed cupy's own names."""
 
+import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
@@ -7,7 +8,9 @@ import pytest
 
 from kvcluster.errors import TransferError
 from kvcluster.memory.extents import Extent
-from kvcluster.transport.nccl import cupy_fabric as nccl_fabric
+from kvcluster.transport.nccl import cupy_fabric
+
+MEMORY = SimpleNamespace(pointer=1000)
 
 
 @pytest.fixture
@@ -21,11 +24,12 @@ def gpu(monkeypatch):
     gpu = SimpleNamespace(raw=raw, event=SimpleNamespace(done=True))
     stream.ptr, stream.record.return_value = 1, gpu.event
     monkeypatch.setattr(cupy.cuda, "Stream", lambda non_blocking: stream)
-    monkeypatch.setattr(cupy.cuda, "Memory", lambda size: SimpleNamespace(ptr=0))
+    monkeypatch.setattr(cupy_fabric, "on_gpu", lambda ordinal: contextlib.nullcontext())
     # NCCL's library need not be installed.
     nccl = mock.Mock(NcclCommunicator=lambda size, unique_id, rank: raw, NCCL_UINT8=1)
-    monkeypatch.setattr(nccl_fabric, "_import_nccl", lambda: nccl)
-    gpu.fabric = nccl_fabric.CupyFabric(mock.MagicMock(pointer=1000))
+    monkeypatch.setattr(cupy_fabric, "_import_nccl", lambda: nccl)
+    gpu.fabric = cupy_fabric.CupyFabric(0)
+    gpu.fabric.allocate = lambda num_bytes: SimpleNamespace(pointer=0)
     gpu.fabric.checksums = mock.Mock()
     return gpu
 
@@ -38,7 +42,7 @@ def test_a_join_warms_both_directions_in_matching_order(gpu, rank, order):
 
 
 def test_a_peer_that_goes_silent_in_the_warm_up_is_aborted(gpu, monkeypatch):
-    monkeypatch.setattr(nccl_fabric, "_WARM_UP_S", 0)
+    monkeypatch.setattr(cupy_fabric, "_WARM_UP_S", 0)
     gpu.event.done = False
     with pytest.raises(TransferError):
         gpu.fabric.join(b"id", 0)
@@ -49,7 +53,7 @@ def test_a_long_transfer_is_fed_in_order_and_only_as_it_drains(gpu):
     communicator = gpu.fabric.join(b"id", 0)
     gpu.raw.reset_mock()
     gpu.event.done = False
-    communicator.post([Extent(16 * n, 8) for n in range(2000)], sending=False)
+    communicator.post(MEMORY, [Extent(16 * n, 8) for n in range(2000)], sending=False)
     assert not communicator.is_done()
     assert gpu.raw.recv.call_count == 256
 
@@ -61,7 +65,7 @@ def test_a_long_transfer_is_fed_in_order_and_only_as_it_drains(gpu):
 
 def test_a_finished_stream_on_a_failed_link_is_not_delivery(gpu):
     communicator = gpu.fabric.join(b"id", 0)
-    communicator.post([Extent(0, 8)], sending=False)
+    communicator.post(MEMORY, [Extent(0, 8)], sending=False)
     gpu.raw.check_async_error.side_effect = RuntimeError("remote process exited")
     with pytest.raises(RuntimeError, match="exited"):
         communicator.is_done()
