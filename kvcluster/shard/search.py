@@ -41,7 +41,7 @@ class Search:
         self._own = own
         self._remotes = remotes
         self._slice_numbers = {tag: number for number, tag in enumerate(reader.tags)}
-        self._asked_again: set[bytes] = set()
+        self._first_failures: dict[bytes, RemoteRead] = {}
 
     def explore(self, contents: Contents, directory: Directory) -> None:
         """Finds what this shard has, and who else the index lists."""
@@ -94,10 +94,11 @@ class Search:
         plan, holder, found = self.plan, failed.owner.incarnation, []
         boundary, deadline = plan.hit(), time.monotonic() + self._remotes.pull_s
         plan.lost(pages)
-        # A lease may only have expired while the stream read from others.
-        if reason not in ("lease", "ticket") or holder in self._asked_again:
+        # A lease may only have expired while the stream waited, so its holder is asked once more.
+        # Each range that was in flight reports the same failed read.
+        is_first = self._first_failures.setdefault(holder, failed) is failed
+        if not (is_first and reason in ("lease", "ticket")):
             plan.failed(holder)
-        self._asked_again.add(holder)
         while plan.hit() == boundary and (step := plan.next_step(boundary, self.choose)):
             with self.asking(step.holder, deadline):
                 found.append(self.begin_read(Fetch(*step), boundary, deadline))

@@ -87,6 +87,9 @@ class Farm:
         name = self.actor_name(worker)
         self.driver.submit(traps.set_trap, name, target, action, argument, skip).result()
 
+    def window_share(self, worker):
+        return self.driver.submit(traps.window_share, self.actor_name(worker)).result()
+
     def shard(self, worker):
         (found,) = (s for s in self.cluster.status()["shards"] if s["name"] == worker.shard)
         return found

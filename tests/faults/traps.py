@@ -3,9 +3,11 @@
 A trap wraps one function, springs on one call, and removes itself.
 """
 
+import contextlib
 import itertools
 import os
 import pkgutil
+import signal
 import sys
 import time
 from pathlib import Path
@@ -34,6 +36,13 @@ def set_trap(name, target, action, argument, skip):
     ray.get(_actor(name).__ray_call__.remote(_wrap, target, action, argument, skip), timeout=60)
 
 
+def window_share(name):
+    """The share of the shard's window that streams have taken."""
+    import ray
+
+    return ray.get(_actor(name).__ray_call__.remote(_window_share), timeout=60)
+
+
 def stay_silent(name, start_s):
     """What the supervisor does about a shard that runs but never answers."""
     from kvcluster.config.schema import Timeouts
@@ -51,6 +60,11 @@ def _actor(name):
     return ray.get_actor(name, namespace=f"kvcluster.{DEPLOYMENT}")
 
 
+def _window_share(actor):
+    window = actor._shard.contents.window
+    return window.used_bytes / window.medium.num_bytes
+
+
 def _wrap(_, target, action, argument, skip):
     holder, _, name = target.rpartition(".")
     holder = pkgutil.resolve_name(f"kvcluster.{holder}")
@@ -65,8 +79,15 @@ def _wrap(_, target, action, argument, skip):
     setattr(holder, name, trapped)
 
 
-def send(signal, *_):
-    os.kill(os.getpid(), signal)
+def send(number, *_):
+    os.kill(os.getpid(), number)
+
+
+def die_if_first(flag, *_):
+    """Of the shards that have this trap, only the one that makes the file dies."""
+    with contextlib.suppress(FileExistsError):
+        Path(flag).touch(exist_ok=False)
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def stall(flag, *_):
@@ -83,8 +104,9 @@ def flip_what_is_sent(_, wire, views):
 
 
 def flip_what_arrived(_, fabric, keys, pages):
-    with fabric._memory.readable(pages[:1]) as (view,):
+    first = list(pages.part(0, 1).extents())
+    with pages.medium.readable(first) as (view,):
         damaged = bytearray(view)
     damaged[0] ^= 1
-    with fabric._memory.writable(pages[:1]) as (view,):
+    with pages.medium.writable(first) as (view,):
         view[:] = damaged
