@@ -5,6 +5,7 @@ import logging
 import random
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
 from statistics import median
@@ -15,59 +16,60 @@ import typer
 
 import kvcluster
 from benchmarks.report import this_machine
-from benchmarks.soak_clients import Client, Job, Tally
-from benchmarks.soak_faults import (
-    RECOVERY_LIMIT_S,
-    Faults,
-    Health,
-    listening_on,
-    shard_records,
-    wait_until,
-)
+from benchmarks.soak_clients import Client, Job, shared_versions
+from benchmarks.soak_drills import Drills, Invalidator
+from benchmarks.soak_engine import Tally
+from benchmarks.soak_faults import RECOVERY_LIMIT_S, Faults, listening_on, shard_records, wait_until
 from benchmarks.soak_gauges import Gauges, index_entries
-from benchmarks.soak_prompts import MAX_BLOCKS, PAGE_BYTES, soak_model
+from benchmarks.soak_prompts import MAX_BLOCKS, PAGE_BYTES, POOL_PAGES, TP, soak_model
 from kvcluster import Cluster, KVClusterError
 from kvcluster.cli.main import Json
 from kvcluster.config.files import load_config
+from kvcluster.config.schema import Config, Timeouts
 from kvcluster.deploy.local import find_redis_server
 
-POOL_PAGES, HOST_PAGES = 256, 512
-CONFIG = load_config(
-    {
-        "pool": {
-            "size": POOL_PAGES * PAGE_BYTES,
-            "host_size": HOST_PAGES * PAGE_BYTES,
-            "device": "cpu",
-        },
-        "placement": {"shards_per_node": 2},
-        # Short enough for a paused client to outlast. The rest are the defaults.
-        "timeouts": {"pull_s": 3, "lease_s": 4},
-    }
-)
-CLIENT_PLACES = ((0, 0), (0, 1), (1, 0))  # the fourth shard is spare capacity
-NUM_CONVERSATIONS = 4 * 4 * (POOL_PAGES + HOST_PAGES) // MAX_BLOCKS  # four times what fits
+HOST_PAGES = 1024
+# A paused client outlasts these, and a fence that a dying supervisor leaves ends within the run.
+TIMEOUTS = Timeouts(pull_s=3, lease_s=4, invalidate_s=10)
+# Each rank's node and shard. The first two clients find their pages on each other's shards.
+CLIENT_PLACES = (((0, 0), (0, 1)), ((0, 1), (0, 0)), ((1, 0), (1, 1)))
+NUM_CONVERSATIONS = 4 * 4 * (POOL_PAGES + HOST_PAGES) // (TP * MAX_BLOCKS)  # four times what fits
 _CALM_S = 2
-_MUST_BE_ZERO = ("wrong_bytes", "overdue_calls", "leaked_leases", "stale_entries", "errors")
+_KINDS = (*Drills.KINDS, *Faults.KINDS)
+_MUST_BE_ZERO = (*Tally.FAILURES, "leaked_leases", "leaked_bytes", "stale_entries")
+
+
+def config_for(device: str) -> Config:
+    sizes = {"size": POOL_PAGES * PAGE_BYTES, "host_size": HOST_PAGES * PAGE_BYTES}
+    return load_config(
+        {
+            "pool": sizes | {"device": device},
+            "placement": {"shards_per_node": 2},
+            "tensor_parallel": TP,
+            "timeouts": TIMEOUTS.model_dump(),
+        }
+    )
 
 
 class Soak:
     def __init__(self, cluster: Cluster, seed: int, stack: ExitStack) -> None:
-        rng = random.Random(seed)
+        self._rng = rng = random.Random(seed)
         self._cluster = cluster
-        self._clients = []
-        for node, shard in CLIENT_PLACES:
+        self._clients, versions = [], shared_versions()
+        for number, places in enumerate(CLIENT_PLACES):
             job = Job(
-                name=f"client-{node}-{shard}",
+                name=f"client-{number}",
                 redis_url=cluster.redis_url,
-                node=node,
-                shard=shard,
+                places=places,
+                versions=versions,
                 num_conversations=NUM_CONVERSATIONS,
-                timeouts=CONFIG.timeouts,
+                timeouts=TIMEOUTS,
             )
             self._clients.append(client := Client(job, rng.getrandbits(32)))
             stack.callback(client.kill)
-        self._health = Health(cluster)
-        self._faults = Faults(cluster, self._clients, CONFIG.timeouts, rng)
+        self._drills = Drills(cluster, TIMEOUTS, rng)
+        self._faults = Faults(cluster, self._clients, TIMEOUTS, rng)
+        self._invalidator = Invalidator(cluster, versions, TIMEOUTS)
         spared = {
             "shard": listening_on(shard_records(cluster)[0].socket),
             "client": psutil.Process(self._clients[0].process.pid),
@@ -79,53 +81,65 @@ class Soak:
 
     def run(self, seconds: float, corrupt: bool) -> None:
         """One fault at a time, each once the last is over."""
-        if not wait_until(lambda: all(c.has_hit_since(0) for c in self._clients), RECOVERY_LIMIT_S):
-            raise KVClusterError("the soak's clients got no hit even before any fault")
-        deadline = time.monotonic() + seconds
-        for kind in self._faults.deal():
-            if corrupt:
-                self._faults.corrupt()
-            for _ in range(_CALM_S):
-                time.sleep(1)
-                self._gauges.sample()
-            wait_until(self._read_shards, 1)
-            if time.monotonic() > deadline or not self._strike(kind):
-                return
+        try:
+            clients = self._clients
+            if not wait_until(lambda: all(c.has_hit_since(0) for c in clients), RECOVERY_LIMIT_S):
+                raise KVClusterError("the soak's clients got no hit even before any fault")
+            deadline = time.monotonic() + seconds
+            for kind in self._deal():
+                if corrupt:
+                    self._faults.corrupt()
+                for _ in range(_CALM_S):
+                    time.sleep(1)
+                    self._gauges.sample()
+                wait_until(self._read_shards, 1)
+                if time.monotonic() > deadline or not self._strike(kind):
+                    return
+        finally:
+            self._invalidator.stop()
 
     def settle(self) -> dict[str, int]:
         """What remains once the clients are idle and every lease has had time to lapse."""
-        timeouts = CONFIG.timeouts
         for client in self._clients:
             client.quieten()
         wait_until(lambda: not any(c.is_in_a_call() for c in self._clients), RECOVERY_LIMIT_S)
-        time.sleep(2 * timeouts.heartbeat_s)  # the status is a heartbeat old
-        left = {"leaked_leases": 0, "stale_entries": 0}
+        time.sleep(2 * TIMEOUTS.heartbeat_s)  # the status is a heartbeat old
+        left = {"leaked_leases": 0, "leaked_bytes": 0, "stale_entries": 0}
 
         def nothing_is_left() -> bool:
             tiers = [tier for shard in self._read_shards() for tier in (shard, shard["host"])]
             left["leaked_leases"] = sum(tier["leases"] for tier in tiers)
+            left["leaked_bytes"] = sum(
+                t["used_bytes"] - sum(t["sub_pools"].values()) for t in tiers
+            )
             num_pages = sum(tier["pages"] for tier in tiers)
             left["stale_entries"] = abs(index_entries(self._gauges.redis) - num_pages)
             return len(tiers) == 8 and not any(left.values())
 
-        if not wait_until(nothing_is_left, timeouts.lease_s + timeouts.lapse_s):
+        if not wait_until(nothing_is_left, TIMEOUTS.lease_s + TIMEOUTS.lapse_s):
             self._failures.append("the cluster did not come to rest")
         return left
 
     def report(self, left: dict[str, int]) -> dict[str, Any]:
         """Call it once the clients have ended."""
         tallies = [tally for client in self._clients for tally in client.tallies]
-        counts = {name: sum(getattr(each, name) for each in tallies) for name in Tally.COUNTS}
-        counts["wrong_bytes"] += self._health.wrong_bytes
-        counts |= left
+        every = [*tallies, self._drills.tally, self._invalidator.tally]
+        counts = _summed(tallies, Tally.TRAFFIC) | _summed(every, Tally.FAILURES) | left
+        coverage = _summed(every, Tally.COVERAGE)
+        uncovered = [name for name, count in coverage.items() if not count]
+        num_faults = sum(map(len, self._recoveries.values()))
         trends, recoveries = self._gauges.trends(), sorted(self._recoveries.items())
         failures = [
             *(f"{name} is {counts[name]}" for name in _MUST_BE_ZERO if counts[name]),
             *(f"{name} grew" for name, each in trends.items() if each.flat is False),
+            # A short run may end before a drill's turn, and one drill may find no room.
+            *(f"{name} is 0" for name in uncovered if num_faults >= 2 * len(_KINDS)),
             *self._failures,
         ]
         return counts | {
-            "faults": sum(len(times) for _, times in recoveries),
+            "coverage": coverage,
+            "uncovered": uncovered,
+            "faults": num_faults,
             "recovery_s": max((max(times) for _, times in recoveries), default=0.0),
             "by_fault": {
                 kind: {"count": len(times), "median_s": median(times), "max_s": max(times)}
@@ -139,11 +153,24 @@ class Soak:
             "failures": failures,
         }
 
+    def _deal(self) -> Iterator[str]:
+        """Every kind once, in a seeded order, and then again. The first round starts with the
+        drills, so that a short run has them too."""
+        for kinds in (Drills.KINDS, Faults.KINDS):
+            yield from self._rng.sample(kinds, len(kinds))
+        while True:
+            yield from self._rng.sample(_KINDS, len(_KINDS))
+
     def _strike(self, kind: str) -> bool:
-        """Recovery counts from the kill or the freeze, or from the end of a pause."""
-        is_over = getattr(self._faults, kind)() or (lambda: True)
+        """Recovery counts from the kill or the freeze, or from the end of a pause or a drill."""
+        try:
+            strike = getattr(self._drills if kind in Drills.KINDS else self._faults, kind)
+            is_over = strike() or (lambda: True)
+        except KVClusterError as error:
+            self._failures.append(f"{kind} failed: {error}")
+            return False
         began_at = time.monotonic()
-        recovered = wait_until(lambda: is_over() and self._health.is_whole(), RECOVERY_LIMIT_S)
+        recovered = wait_until(lambda: is_over() and self._drills.is_whole(), RECOVERY_LIMIT_S)
         self._recoveries[kind].append(round(time.monotonic() - began_at, 2))
         if not recovered:
             self._failures.append(f"no recovery from {kind} in {RECOVERY_LIMIT_S:g} s")
@@ -155,14 +182,19 @@ class Soak:
         return shards
 
 
-def run(seconds: float, seed: int, corrupt: bool) -> dict[str, Any]:
+def _summed(tallies: list[Tally], names: tuple[str, ...]) -> dict[str, int]:
+    return {name: sum(getattr(each, name) for each in tallies) for name in names}
+
+
+def run(seconds: float, seed: int, corrupt: bool, device: str = "cpu") -> dict[str, Any]:
     if not find_redis_server():
         raise KVClusterError("the soak needs redis-server or valkey-server; run `make setup`")
-    with kvcluster.local(soak_model(), nodes=2, config=CONFIG) as cluster, ExitStack() as stack:
+    config = config_for(device)
+    with kvcluster.local(soak_model(), nodes=2, config=config) as cluster, ExitStack() as stack:
         soak = Soak(cluster, seed, stack)
         soak.run(seconds, corrupt)
         left = soak.settle()
-    settings = {"seconds": seconds, "seed": seed, "corrupt": corrupt}
+    settings = {"seconds": seconds, "seed": seed, "corrupt": corrupt, "device": device}
     return soak.report(left) | {"ratios": {}, "settings": settings, "hardware": this_machine()}
 
 
@@ -183,11 +215,14 @@ def command(
     corrupt: Annotated[
         bool, typer.Option("--corrupt", help="Damage stored pages, which must fail the soak.")
     ] = False,
+    device: Annotated[
+        str, typer.Option(metavar="D", help="Where the pools are: cpu, cuda or auto.")
+    ] = "cpu",
     as_json: Json = False,
 ) -> None:
     """Check every loaded byte on a local cluster, while its processes are killed and frozen."""
     logging.getLogger("kvcluster").setLevel(logging.ERROR)  # outages are the point here
-    report = run(seconds, seed, corrupt)
+    report = run(seconds, seed, corrupt, device)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

@@ -1,18 +1,16 @@
-"""The faults that the soak causes, and how it tells that the cluster has recovered."""
+"""The faults that the soak causes."""
 
 import contextlib
-import itertools
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import psutil
 import redis
 
 from benchmarks.soak_clients import Client
-from benchmarks.soak_prompts import PAGE_BYTES, Prompt, as_kv
+from benchmarks.soak_prompts import PAGE_BYTES
 from kvcluster import Cluster, KVClusterError
 from kvcluster.config.schema import Timeouts
 from kvcluster.index.opening import open_index
@@ -20,10 +18,10 @@ from kvcluster.memory.host import HostMemory
 from kvcluster.memory.mapping import MediaConnection
 from kvcluster.protocol.records import ShardRecord
 from kvcluster.rpc.sockets import connect_local, peer_pid
+from kvcluster.shard.media import HOST
 from kvcluster.store.records import POOL
 
 RECOVERY_LIMIT_S = 60.0
-_FIRST_PROBE = 1_000_000  # past every conversation of the clients'
 
 
 def wait_until(condition: Callable[[], object], timeout_s: float) -> bool:
@@ -34,36 +32,6 @@ def wait_until(condition: Callable[[], object], timeout_s: float) -> bool:
                 return True
         time.sleep(0.1)
     return False
-
-
-class Health:
-    """An engine on every shard, attached for the whole run, which must recover by itself."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self.wrong_bytes = 0
-        self._cluster = cluster
-        self._conversations = itertools.count(_FIRST_PROBE)
-        self._workers = [
-            cluster.attach(
-                f"probe-{each.name}", node=each.placement.node, shard=each.placement.slot
-            )
-            for each in shard_records(cluster)
-        ]
-
-    def is_whole(self) -> bool:
-        """Every shard takes a new prompt, the index lists it, and the next shard pulls it."""
-        for owner, puller in itertools.pairwise([*self._workers, self._workers[0]]):
-            prompt = Prompt.of(next(self._conversations), 6)
-            if owner.save(prompt.request, prompt.kv()) < prompt.num_tokens:
-                return False
-            if self._cluster.lookup(prompt.request).tokens < prompt.num_tokens:
-                return False
-            loaded = np.zeros_like(prompt.content)
-            num_tokens = puller.load(prompt.request, as_kv(loaded))
-            self.wrong_bytes += prompt.wrong_bytes(loaded, num_tokens)
-            if num_tokens < prompt.num_tokens:
-                return False
-        return True
 
 
 def shard_records(cluster: Cluster) -> list[ShardRecord]:
@@ -77,7 +45,7 @@ def listening_on(socket: str) -> psutil.Process:
 
 
 class Faults:
-    """Each fault is a method. It returns what, besides `Health`, shows that it is over.
+    """Each fault is a method. It returns what, besides `Drills.is_whole`, shows that it is over.
 
     The first shard and the first client are spared, since dying would hide their leaks.
     """
@@ -102,11 +70,6 @@ class Faults:
         self._clients = clients
         self._timeouts = timeouts
         self._rng = rng
-
-    def deal(self) -> Iterator[str]:
-        """Every kind once, in a seeded order, and then again."""
-        while True:
-            yield from self._rng.sample(self.KINDS, len(self.KINDS))
 
     def kill_shard(self) -> None:
         self._some_shard().kill()
@@ -154,10 +117,13 @@ class Faults:
         self.kill_shard()
 
     def corrupt(self) -> None:
-        """Changes a byte of every page at rest, where no checksum covers it."""
-        pool = MediaConnection(self._shards[0].socket, 5).map(POOL, prefault=False)
-        assert isinstance(pool, HostMemory)
-        pool.array[::PAGE_BYTES] += 1
+        """Changes bytes throughout one shard's host memory, where no checksum covers them."""
+        shard = self._shards[0]
+        connection = MediaConnection(shard.socket, 5)
+        for tier in (HOST,) if shard.placement.gpu else (POOL, HOST):
+            memory = connection.map(tier, prefault=False)
+            assert isinstance(memory, HostMemory)
+            memory.array[::PAGE_BYTES] += 1
 
     def _some_shard(self) -> psutil.Process:
         return listening_on(self._rng.choice(self._shards[1:]).socket)

@@ -20,13 +20,16 @@ class Trend:
     """The median over the run's second quarter. The first is for warming up."""
     late: int
     """The median over its last quarter."""
+    late_low: int
+    """The lowest sample of that quarter. A leak raises it, and a burst of connections does not."""
     flat: bool | None
     """None after too few samples to tell."""
 
 
 class Gauges:
     def __init__(self, redis_url: str, spared: dict[str, psutil.Process]) -> None:
-        """`spared` are processes that no fault ends. `all` is this one and its descendants."""
+        """`spared` are processes that no fault ends. `all` is this one and its descendants,
+        apart from Ray's idle workers, whose number depends on the latest faults."""
         self.redis: Any = redis.Redis.from_url(redis_url)
         self._spared = spared
         self._samples: dict[str, list[int]] = defaultdict(list)
@@ -37,7 +40,9 @@ class Gauges:
         for name, processes in groups.items():
             memory = descriptors = 0
             for process in processes:
-                with contextlib.suppress(psutil.Error):  # Ray's idle workers come and go
+                with contextlib.suppress(psutil.Error):  # it has just ended
+                    if "".join(process.cmdline()).startswith("ray::IDLE"):
+                        continue
                     pages = process.memory_info()
                     memory += pages.rss - pages.shared
                     descriptors += process.num_fds()
@@ -56,6 +61,6 @@ def index_entries(server: Any) -> int:
 def trend(name: str, samples: list[int]) -> Trend:
     quarter = max(len(samples) // 4, 1)
     early = median_low(samples[quarter : 2 * quarter] or samples)
-    late = median_low(samples[-quarter:])
+    late, low = median_low(samples[-quarter:]), min(samples[-quarter:])
     allowed = _ALLOWED[name.partition(".")[2]] + _ALLOWED_SHARE * early
-    return Trend(early, late, late <= early + allowed if len(samples) >= _MIN_SAMPLES else None)
+    return Trend(early, late, low, low <= early + allowed if len(samples) >= _MIN_SAMPLES else None)
