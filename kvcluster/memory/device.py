@@ -45,7 +45,8 @@ class DeviceMemory:
         self.pointer = pointer
         self.num_bytes = num_bytes
         self._idle_streams: list[Any] = []
-        weakref.finalize(self, _release_on, ordinal, release, pointer).atexit = False
+        arguments = ordinal, release, pointer, self._idle_streams
+        weakref.finalize(self, _release_on, *arguments).atexit = False
 
     @classmethod
     def allocate(cls, num_bytes: int, ordinal: int) -> "DeviceMemory":
@@ -119,6 +120,9 @@ def _views(locked: Any, packed: Iterable[Extent]) -> list[memoryview]:
     return [view[offset : offset + size] for offset, size in packed]
 
 
-def _release_on(ordinal: int, release: Callable[[int], None], pointer: int) -> None:
+def _release_on(
+    ordinal: int, release: Callable[[int], None], pointer: int, streams: list[Any]
+) -> None:
     with on_gpu(ordinal):
+        streams.clear()  # here, since destroying one on a new thread would open a context on GPU 0
         release(pointer)

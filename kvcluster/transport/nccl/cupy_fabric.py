@@ -22,6 +22,8 @@ _PIECES_PER_GROUP = 128
 _GROUPS_IN_FLIGHT = 2
 _WARM_UP_BYTES = 8 << 20  # large enough to use, and so to connect, every channel
 _WARM_UP_S = 30.0
+_streams: list[Any] = []
+"""Each fabric's is kept, since destroying it on a new thread would open a context on GPU 0."""
 
 
 class CupyFabric:
@@ -32,6 +34,7 @@ class CupyFabric:
         self._nccl = _import_nccl()
         with on_gpu(ordinal):
             self._stream = self._cupy.cuda.Stream(non_blocking=True)
+        _streams.append(self._stream)
 
     def unique_id(self) -> bytes:
         with on_gpu(self._ordinal):
@@ -105,6 +108,7 @@ class _CupyCommunicator:
         with on_gpu(self._ordinal):
             self._raw.abort()
             self._stream.synchronize()
+            self._in_flight.clear()  # events too must be destroyed on their own GPU
 
     def _post_group(self, operation: Any, base: int, pieces: Sequence[Extent]) -> None:
         self._nccl.groupStart()
