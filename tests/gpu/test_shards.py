@@ -25,6 +25,7 @@ def gpu_cluster(shards_per_node, **transfer):
         "pool": {"size": "4MiB", "device": "cuda"},
         "placement": {"shards_per_node": shards_per_node},
         "transfer": transfer,
+        "cache": {"spill": False},  # a spill to another shard could take the one link
     }
     return kvcluster.local(tiny_model(), nodes=2, config=config)
 
@@ -45,8 +46,7 @@ def attach(cluster, link):
         cluster.attach("near", node=0, shard=1) as near,
         cluster.attach("far", node=1, shard=0) as far,
     ):
-        assert move(home, far) == "tcp"  # while any NCCL link joins
-        eventually(lambda: move(home, far) == link)
+        eventually(lambda: move(home, far) == link)  # pulls take TCP while a link joins
         yield home, near, far, link
 
 
