@@ -60,8 +60,8 @@ def test_an_engine_that_stalls_past_its_lease_fails_whole_or_by_layer(farm):
 
 
 STALLS = {
-    ("cpu", "mapped"): ("puller", "transfer.host_memory.HostBuffer.copy_from"),
-    ("cpu", "between nodes"): ("owner", "transfer.host_memory.HostBuffer.readable"),
+    ("cpu", "mapped"): ("puller", "transport.mapped.copy_between"),
+    ("cpu", "between nodes"): ("owner", "memory.host.HostBuffer.readable"),
     ("cuda", "between nodes"): ("owner", "transport.nccl.cupy_fabric._CupyCommunicator.post"),
 }
 

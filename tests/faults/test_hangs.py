@@ -19,11 +19,11 @@ pytestmark = pytest.mark.slow
 LAPSE_S = 5 * TIMEOUTS["heartbeat_s"]
 # Where the process dies, and after how many calls. 600 pages are several batches over TCP.
 TCP_POINTS = {
-    ("owner", "before set-up"): ("shard.lender.Lender.offer", 0),
-    ("owner", "during set-up"): ("shard.lender.Lender.redeem", 0),
+    ("owner", "before set-up"): ("shard.read_leases.ReadLeases.begin", 0),
+    ("owner", "during set-up"): ("shard.read_leases.ReadLeases.open_range", 0),
     ("owner", "after set-up"): ("transport.tcp.wire.Wire.send", 1),
     ("owner", "mid-transfer"): ("transport.tcp.wire.Wire.send", 2),
-    ("puller", "before set-up"): ("transport.tcp.server.pull", 0),
+    ("puller", "before set-up"): ("shard.remote_read.Remotes.begin_read", 0),
     ("puller", "during set-up"): ("transport.tcp.wire.Wire.send", 0),
     ("puller", "after set-up"): ("transport.tcp.wire.Wire.receive", 1),
     ("puller", "mid-transfer"): ("transport.tcp.wire.Wire.receive", 2),

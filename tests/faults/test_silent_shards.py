@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from kvcluster.errors import UnavailableError
-from kvcluster.shard import puller
+from kvcluster.shard import peers
 from tests.builders import eventually
 from tests.faults.farm import Saved
 from tests.in_process import InProcessCluster
@@ -23,7 +23,7 @@ def test_a_load_on_a_wedged_shard_ends_with_a_missed_heartbeat_and_not_with_pull
 
 
 def test_one_load_at_a_time_waits_for_a_silent_peer(redis_server, monkeypatch, stack):
-    monkeypatch.setattr(puller, "_SHUN_S", 0)
+    monkeypatch.setattr(peers, "_SHUN_S", 0)
     shards = stack.enter_context(InProcessCluster(redis_server.url, cache={"spill": False}))
     a, b = shards.attach("a", node=0), shards.attach("b", node=1)
     prompts, gives_up = [Saved.at(a) for _ in range(5)], threading.Event()

@@ -12,7 +12,7 @@ from kvcluster.memory import mapping, relay
 from tests.builders import TINY_PAGE_BYTES, full, model_with
 from tests.deploy.commands import run
 from tests.faults.farm import Saved
-from tests.in_process import InProcessCluster
+from tests.in_process import InProcessCluster, room_for
 
 REPOSITORY = Path(__file__).parents[2]
 ENGINE = """
@@ -32,9 +32,9 @@ def assert_falls_back(cluster, device, cause, **variables):
     script = f"import sys; sys.path.append({str(REPOSITORY)!r})\n{ENGINE}"
     done = run(sys.executable, "-c", script, cluster.name, cluster.redis_url, device, env=variables)
     assert json.loads(done.stdout) == [64, 64, True], done.stderr
-    (line,) = (each for each in done.stderr.splitlines() if "cannot map the pool" in each)
-    assert cause in line
-    assert "through its socket" in line
+    warnings = [each for each in done.stderr.splitlines() if "through its socket" in each]
+    assert 1 <= len(warnings) <= 2  # for the pool, and perhaps for the window
+    assert all(cause in each for each in warnings)
 
 
 @pytest.mark.slow
@@ -51,14 +51,14 @@ def test_an_engine_that_cannot_see_the_gpu(farm):
     assert_falls_back(farm.cluster, "cuda", "CUDA_VISIBLE_DEVICES", CUDA_VISIBLE_DEVICES="")
 
 
-def refuse(*_):
+def refuse(*_, **__):
     raise PoolError("cannot map the pool")
 
 
 def test_it_shares_pages_with_an_engine_that_maps_them(redis_server, monkeypatch):
     with InProcessCluster(redis_server.url, 1, model=model_with(full(0, 2), full(1))) as shards:
         mapped = shards.attach("mapped")
-        monkeypatch.setattr(mapping, "_map", refuse)
+        monkeypatch.setattr(mapping.MediaConnection, "map", refuse)
         relayed = shards.attach("relayed")
         assert Saved.at(relayed, 9).hits(mapped)
         assert Saved.at(mapped, 9).hits(relayed)
@@ -69,11 +69,22 @@ def test_it_shares_pages_with_an_engine_that_maps_them(redis_server, monkeypatch
         assert saved.hits(mapped)
 
 
+def test_it_saves_into_the_host_tier_and_reads_a_stream(redis_server, monkeypatch):
+    sizes = {"pool_bytes": room_for(16), "host_bytes": room_for(128)}
+    with InProcessCluster(redis_server.url, **sizes) as shards:
+        monkeypatch.setattr(mapping.MediaConnection, "map", refuse)
+        a, b = shards.attach("a", node=0), shards.attach("b", node=1)
+        saved = Saved.at(a, 64)
+        assert saved.hits(a)
+        assert saved.hits(b)
+        assert b.stats()["pulled_bytes.tcp"] == 64 * TINY_PAGE_BYTES
+
+
 def test_a_write_that_timed_out_keeps_its_slots_until_it_has_landed(redis_server, monkeypatch):
     options = {"pool_bytes": 6 * TINY_PAGE_BYTES, "timeouts": {"call_s": 0.5}}
     with InProcessCluster(redis_server.url, 1, **options) as shards:
         mapped, resume, receive = shards.attach("mapped"), threading.Event(), relay.receive_into
-        monkeypatch.setattr(mapping, "_map", refuse)
+        monkeypatch.setattr(mapping.MediaConnection, "map", refuse)
         relayed = shards.attach("relayed")
         monkeypatch.setattr(relay, "receive_into", lambda *a: (resume.wait(), receive(*a)))
         late, other = Saved(relayed), Saved(mapped)
