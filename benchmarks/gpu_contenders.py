@@ -1,5 +1,7 @@
 """What the `gpu` benchmark times besides plain saves and loads."""
 
+import threading
+from dataclasses import replace
 from importlib import import_module
 
 import torch
@@ -11,6 +13,8 @@ from kvcluster import Cluster, PagedKV, Request
 from kvcluster.copy.engine_copy import copy_pages
 from kvcluster.memory.device import DeviceMemory
 from kvcluster.memory.host import HostMemory
+
+_COMPARED_BYTES = 256 << 20
 
 
 def page_kernel(source: Engine, target: Engine, shape: Shape) -> Contender:
@@ -35,30 +39,47 @@ def page_kernel(source: Engine, target: Engine, shape: Shape) -> Contender:
     )
 
 
-def pinned_copy(target: Engine, num_bytes: int) -> Contender:
-    destination = target.cache.view(torch.int64).flatten()[: num_bytes // 8]
+def pinned_copy(source: Engine, target: Engine, num_bytes: int) -> Contender:
+    """One copy from page-locked memory, which is filled with what the source has now."""
+    origin, destination = (
+        each.cache.view(torch.int64).flatten()[: num_bytes // 8] for each in (source, target)
+    )
     host = torch.empty(len(destination), dtype=torch.int64, pin_memory=destination.is_cuda)
-    host.random_()
+    host.copy_(origin)
+
+    def is_correct() -> bool:
+        # On the device and in parts: comparing many GiB on the host would take seconds.
+        parts = zip(
+            *(each.split(_COMPARED_BYTES // 8) for each in (destination, host)), strict=True
+        )
+        return all(torch.equal(ours, theirs.to(ours.device)) for ours, theirs in parts)
+
     return Contender(
-        lambda: wait(destination.copy_(host, non_blocking=True)),
-        target.clear,
-        lambda: torch.equal(destination.cpu(), host),
+        lambda: wait(destination.copy_(host, non_blocking=True)), target.clear, is_correct
     )
 
 
-def host_tier_load(cluster: Cluster, prompt: Prompt, target: Engine) -> Contender:
-    """The pool must have room for only one request. It is empty when the load starts."""
-    loading = prompt.loading(target, "host")
+def fresh_load(
+    cluster: Cluster, prompt: Prompt, engine: Engine, transport: str | None
+) -> Contender:
+    """Loads a prompt that was saved just before, in place of the last one."""
+    loading = prompt.loading(engine, transport)
 
     def prepare() -> None:
-        cluster.invalidate(salt=prompt.salt)
+        cluster.invalidate(salt=prompt.salt)  # so that the next save takes the same room
         prompt.save_anew()
-        filler = Request(prompt.tokens, salt="filler")
-        target.worker.save(filler, target.kv)
-        cluster.invalidate(salt="filler")
         loading.prepare()
 
-    return Contender(loading.run, prepare, loading.is_correct)
+    return replace(loading, prepare=prepare)
+
+
+def await_page_locks(engine: Engine) -> None:
+    """A worker page-locks its host tier in the background, from its first request on."""
+    with engine.worker.hold(Request([0] * (BLOCK_SIZE + 1), salt="first")):
+        pass
+    for thread in threading.enumerate():
+        if thread.name == "kvcluster-lock":
+            thread.join()
 
 
 def fragment(cluster: Cluster, engine: Engine, num_pages: int) -> None:
