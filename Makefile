@@ -3,7 +3,7 @@ BIN := .venv/bin
 BENCHMARKS := transfer lookup keys pool bookkeeping vllm gpu step-cache blend
 RESULTS := build/bench
 
-.PHONY: help setup demo test test-slow setup-vllm test-vllm setup-peers bench lint format
+.PHONY: help setup demo test test-slow setup-vllm test-vllm gpu-check setup-peers bench lint format
 
 help:
 	@echo "make setup   create .venv from pinned versions, and get Redis if there is none"
@@ -11,6 +11,7 @@ help:
 	@echo "make test    run the tests"
 	@echo "make test-slow   run those that kill processes, install packages or submit jobs"
 	@echo "make test-vllm   run the connector under real vLLM, in an environment of its own"
+	@echo "make gpu-check   run all that needs a GPU in eight minutes, or the same on CPU shards"
 	@echo "make bench   install LMCache and Mooncake, run the benchmarks, and draw their charts"
 	@echo "make lint    check style, types and import rules"
 	@echo "make format  apply the style"
@@ -36,6 +37,9 @@ setup-vllm: setup
 
 test-vllm: setup-vllm
 	PATH="$$PATH:$(CURDIR)/$(BIN)" scripts/offline.sh .venv-vllm/bin/python -m pytest --timeout=900 $(or $(ARGS),tests/vllm_engine)
+
+gpu-check: setup
+	$(BIN)/python -m benchmarks gpu-check $(ARGS)
 
 setup-peers: setup-vllm
 	@scripts/setup-peers.sh >&2

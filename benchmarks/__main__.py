@@ -9,7 +9,7 @@ from kvcluster.cli.main import main
 
 NAMES = (
     *("transfer", "lookup", "keys", "pool", "bookkeeping", "vllm", "gpu"),
-    *("soak", "step-cache", "blend", "charts"),
+    *("gpu-check", "soak", "step-cache", "blend", "charts"),
 )
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
