@@ -76,8 +76,7 @@ class Drills:
     def invalidate_a_stream(self) -> None:
         """Neither a stream that was held before the invalidation nor a later load may be served."""
         owner, puller = self._rng.sample(self._engines, 2)
-        prompt = self._saved(LONG_BLOCKS, owner)
-        with puller.hold(prompt, 0) as hit:
+        with self._long_prompt_on(owner) as prompt, puller.hold(prompt, 0) as hit:
             self._cluster.invalidate(salt=prompt.request.salt)
             self.tally.invalidations += 1
             served = [puller.read(prompt, 0, hit), owner.load(prompt), puller.load(prompt)]
@@ -100,9 +99,13 @@ class Drills:
     def kill_only_owner_mid_stream(self) -> None:
         """The load must be a counted miss."""
         owner, puller = self._rng.choice(((1, 2), (1, 3), (2, 0), (3, 1)))
-        engine, prompt = self._engines[puller], self._saved(LONG_BLOCKS, self._engines[owner])
+        engine = self._engines[puller]
         before = _failed_pulls(engine)
-        with engine.hold(prompt, 0) as hit, self._killing_after_a_range(owner) as has_killed:
+        with (
+            self._long_prompt_on(self._engines[owner]) as prompt,
+            engine.hold(prompt, 0) as hit,
+            self._killing_after_a_range(owner) as has_killed,
+        ):
             num_tokens = engine.read(prompt, 0, hit)
         is_counted = _failed_pulls(engine) > before
         self.tally.mid_stream_misses += has_killed() and not num_tokens and is_counted
@@ -112,18 +115,37 @@ class Drills:
         show which of them the stream began with, and that the other finished it."""
         near, puller = self._rng.sample((2, 3), 2)
         engine, far = self._engines[puller], 1
-        prompt = self._saved(LONG_BLOCKS, self._engines[near], self._engines[far])
-        with engine.hold(prompt, 0) as hit:
-            expected = set(hit.pulled_bytes)
+        holders = self._engines[near], self._engines[far]
+        with self._long_prompt_on(*holders) as prompt, engine.hold(prompt, 0) as hit:
+            expected = dict(hit.pulled_bytes)
             with self._killing_after_a_range(near if "mapped" in expected else far) as has_killed:
                 is_whole = engine.read(prompt, 0, hit) == prompt.num_tokens
-        has_changed_holder = hit.pulled_bytes.keys() > expected
+        has_changed_holder = hit.pulled_bytes.get("mapped") != expected.get("mapped")
         self.tally.mid_stream_failovers += has_killed() and is_whole and has_changed_holder
 
-    def _saved(self, num_blocks: int, *engines: Engine) -> Prompt:
+    def _saved(self, num_blocks: int, engine: Engine) -> Prompt:
         prompt = Prompt.private(next(self._numbers), num_blocks)
-        wait_until(lambda: all(e.save(prompt) == prompt.num_tokens for e in engines), _ROOM_S)
+        wait_until(lambda: engine.save(prompt) == prompt.num_tokens, _ROOM_S)
         return prompt
+
+    @contextlib.contextmanager
+    def _long_prompt_on(self, *engines: Engine) -> Iterator[Prompt]:
+        """Each engine holds it on its own shard, since a long prompt that nobody has used yet is
+        among the first to be evicted."""
+        prompt = Prompt.private(next(self._numbers), LONG_BLOCKS)
+
+        def is_kept_by(engine: Engine) -> bool:
+            engine.save(prompt)
+            hits = [holds.enter_context(engine.hold(prompt, rank)) for rank in range(TP)]
+            return all(hit.tokens == prompt.num_tokens and not remote_bytes(hit) for hit in hits)
+
+        def is_kept_by_all() -> bool:
+            holds.close()
+            return all(map(is_kept_by, engines))
+
+        with contextlib.ExitStack() as holds:
+            wait_until(is_kept_by_all, _ROOM_S)
+            yield prompt
 
     @contextlib.contextmanager
     def _pinned(self, prompt: Prompt) -> Iterator[bool]:
