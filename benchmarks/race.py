@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import typer
@@ -11,6 +11,7 @@ import typer
 from kvcluster.errors import KVClusterError
 
 Rounds = Annotated[int, typer.Option(min=1, help="Timed runs of each contender.")]
+_REST_S = 0.1
 
 
 class BenchmarkError(KVClusterError):
@@ -38,6 +39,16 @@ class Figure:
     @classmethod
     def of(cls, samples: list[float], unit: str) -> "Figure":
         return cls(statistics.median(samples), min(samples), max(samples), unit)
+
+
+def rested(contender: Contender) -> Contender:
+    """Lets torch's threads stop spinning, and the last contender's servers finish."""
+
+    def prepare() -> None:
+        contender.prepare()
+        time.sleep(_REST_S)
+
+    return replace(contender, prepare=prepare)
 
 
 def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[float]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import time
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Annotated, Literal
@@ -11,11 +10,11 @@ import torch
 import typer
 
 import kvcluster
-from benchmarks import peers, transfer_peers
+from benchmarks import peers, transfer_peers, transfer_tiers
 from benchmarks.bare_links import bare_nccl, raw_tcp
 from benchmarks.paged_engine import NEEDS_GPU, Engine, Prompt, contiguous_copy, has_gpu
 from benchmarks.peers import LMCACHE, MOONCAKE
-from benchmarks.race import Contender, Figure, Rounds, race
+from benchmarks.race import Figure, Rounds, race, rested
 from benchmarks.report import Report
 from benchmarks.shapes import BLOCK_SIZE, LLAMA_8B, SMALL, Shape, model_of
 from kvcluster.cli.main import Json
@@ -31,7 +30,6 @@ _PEER_RATIOS = {
     "local_vs_lmcache": ("local", LMCACHE, ""),
     "local_vs_lmcache_64kib": ("local", LMCACHE, "_64kib"),
 }
-_REST_S = 0.1
 _CHUNK_BYTES = peers.LMCACHE_CHUNK_TOKENS // BLOCK_SIZE * LLAMA_8B.page_bytes
 
 
@@ -58,6 +56,8 @@ def run(size: str | None, device: str, rounds: int, with_peers: bool) -> Report:
             report.ratios[f"{ours}_vs_{other}{suffix}"] = (
                 figures[ours + suffix].median / figures[other + suffix].median
             )
+        transfer_tiers.measure(report, shape, suffix, num_bytes, on_gpu, rounds)
+    transfer_tiers.measure_memory(report, SMALL, num_bytes, on_gpu)
     for name, (ours, peer, suffix) in _PEER_RATIOS.items():
         if reason := absent[peer]:
             report.not_measured[name] = reason
@@ -123,17 +123,7 @@ def _measure(
             contenders |= transfer_peers.mooncake(stack, shape, num_pages, logs)
         if LMCACHE in present:
             contenders |= transfer_peers.lmcache(stack, shape, num_pages, logs)
-        return race({name: _rested(each) for name, each in contenders.items()}, rounds)
-
-
-def _rested(contender: Contender) -> Contender:
-    """Lets torch's threads stop spinning, and the last contender's servers finish."""
-
-    def prepare() -> None:
-        contender.prepare()
-        time.sleep(_REST_S)
-
-    return replace(contender, prepare=prepare)
+        return race({name: rested(each) for name, each in contenders.items()}, rounds)
 
 
 def command(

@@ -50,7 +50,7 @@ def demo(name: str, as_json: bool) -> None:
     first, second = build_prompts(tokenizer, model.config.max_position_embeddings)
     _progress(f"Starting {_NODES} Ray nodes and the index")
     with (
-        local(spec, nodes=_NODES, config={"pool": {"size": _pool_bytes(spec, first)}}) as cluster,
+        local(spec, nodes=_NODES, config={"pool": _tier_sizes(spec, first)}) as cluster,
         attach(cluster, model, name="a", node=0) as a,
         attach(cluster, model, name="b", node=1) as b,
     ):
@@ -73,6 +73,7 @@ def demo(name: str, as_json: bool) -> None:
         "prompt_tokens": len(second),
         "reused_tokens": reuse.tokens,
         "pulled_bytes": sum(reuse.pulled_bytes.values()),
+        "pool_bytes": state["shards"][0]["pool_bytes"],
         "cold_ttft_ms": round(cold.ttft_ms, 1),
         "warm_ttft_ms": round(warm.ttft_ms, 1),
         "same_output": warm.tokens == cold.tokens,
@@ -99,15 +100,19 @@ def _load(name: str) -> tuple[Any, Any]:
     return tokenizer, model.to("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _pool_bytes(spec: ModelSpec, prompt: list[int]) -> int:
-    """The prompt, and a quarter more for the answers, the second question and the pool's own."""
-    layout = PageLayout.of(spec, DEFAULT_BLOCK_SIZE)
-    num_blocks = -(-len(prompt) * 5 // (4 * DEFAULT_BLOCK_SIZE))
-    return sum(
-        # States are kept at a few boundaries only, not at every block.
-        (8 + (num_blocks // 64 if group.kind == "state" else num_blocks)) * layout.page_bytes(n)
-        for n, group in enumerate(layout.groups)
-    )
+def _tier_sizes(spec: ModelSpec, prompt: list[int]) -> dict[str, int]:
+    """As beside a real engine, the pool is far smaller than the prompt: it has room for a fifth.
+    The host tier has a quarter more than the prompt, for the answers and the second question."""
+    layout, num_blocks = PageLayout.of(spec, DEFAULT_BLOCK_SIZE), len(prompt) // DEFAULT_BLOCK_SIZE
+
+    def room_for(count: int) -> int:
+        return sum(
+            # States are kept at a few boundaries only, and each tier needs a few pages of its own.
+            (8 + (count // 64 if group.kind == "state" else count)) * layout.page_bytes(n)
+            for n, group in enumerate(layout.groups)
+        )
+
+    return {"size": room_for(num_blocks // 5), "host_size": room_for(num_blocks * 5 // 4)}
 
 
 def _warm_up(model: Any, a: CachedModel, b: CachedModel, prompt: list[int], on_gpus: bool) -> None:
@@ -145,6 +150,7 @@ def _as_text(report: dict[str, Any]) -> str:
         "Cluster": f"{report['nodes']} Ray nodes, {report['index']} index, {report['device']}",
         "Tokens reused": f"{report['reused_tokens']:,} of {report['prompt_tokens']:,}",
         "Transport": f"{report['transport']}, {report['pulled_bytes'] / 2**20:.1f} MiB",
+        "Each node's pool": f"{report['pool_bytes'] / 2**20:.1f} MiB, over a host tier",
         "First token, cold": f"{cold:,.0f} ms",
         "First token, warm": f"{warm:,.0f} ms ({cold / warm:.1f}x as fast)",
         "Same as no cache": "yes" if report["same_output"] else "NO",

@@ -12,7 +12,7 @@ from msgspec import msgpack
 
 from kvcluster.background import Loop
 from kvcluster.errors import ConfigError, KVClusterError, PoolError, UnavailableError
-from kvcluster.memory.device import DeviceMemory
+from kvcluster.memory.gpus import visible_gpus
 from kvcluster.memory.host import HostMemory
 from kvcluster.memory.mapping import MediaConnection, Shareable
 from kvcluster.memory.page_locks import prepare_in_background
@@ -105,12 +105,11 @@ class Session:
     def _prepare_host_tier(self) -> None:
         """This waits for the first request, since page-locking could upset an engine that is
         still capturing its CUDA graphs."""
-        pool = self.media[POOL]
+        gpu = self._shard.placement.gpu
+        ordinal = visible_gpus().index(gpu) if gpu in visible_gpus() else None
         for number, medium in self.media.items():
             if number not in (POOL, WINDOW) and isinstance(medium, HostMemory):
-                prepare_in_background(
-                    medium, pool.ordinal if isinstance(pool, DeviceMemory) else None
-                )
+                prepare_in_background(medium, ordinal)
 
     def _bind(self, timeout_s: float) -> EngineApi:
         if os.getpid() != self._pid:  # it would take and end its parent's leases

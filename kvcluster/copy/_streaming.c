@@ -20,6 +20,7 @@
 enum {
   LINE = 64,
   LANES = 4,
+  STRIDE_BYTES = 512,  // of one lane at a time: AMD's cores are 3 times slower with single lines
   PREFETCH_BYTES = 256,
   MIN_STREAMED_BYTES = 256,
   MAX_LANE_BYTES = 32 << 10,
@@ -74,8 +75,11 @@ static void flush(Lanes* lanes) {
   size_t shared = own.count == LANES ? MAX_LANE_BYTES : 0;
   for (int n = 0; n < own.count; n++)
     if (own.size[n] < shared) shared = own.size[n];
-  for (size_t at = 0; at < shared; at += LINE)
-    for (int n = 0; n < LANES; n++) stream_line(own.to[n] + at, own.from[n] + at);
+  shared -= shared % STRIDE_BYTES;
+  for (size_t first = 0; first < shared; first += STRIDE_BYTES)
+    for (int n = 0; n < LANES; n++)
+      for (size_t at = first; at < first + STRIDE_BYTES; at += LINE)
+        stream_line(own.to[n] + at, own.from[n] + at);
   for (int n = 0; n < own.count; n++)
     for (size_t at = shared; at < own.size[n]; at += LINE)
       stream_line(own.to[n] + at, own.from[n] + at);

@@ -1,6 +1,7 @@
 """Copies pages from one medium to another, or within one."""
 
 from kvcluster.copy import host_copy
+from kvcluster.errors import PoolError
 from kvcluster.memory.device import DeviceMemory
 from kvcluster.memory.extents import joint_runs
 from kvcluster.memory.host import HostBuffer
@@ -15,6 +16,9 @@ def copy_between(source: Slots, destination: Slots) -> None:
         return
     assert isinstance(origin, HostBuffer | DeviceMemory)
     assert isinstance(target, HostBuffer | DeviceMemory)
+    for slots in (source, destination):
+        if min(slots.offsets) < 0 or max(slots.offsets) + size > slots.medium.num_bytes:
+            raise PoolError(f"a page lies outside its medium's {slots.medium.num_bytes} bytes")
     device = next(each for each in (target, origin) if isinstance(each, DeviceMemory))
     reads, writes = joint_runs(source.offsets, destination.offsets, size)
     device.copy(target.pointer, writes, origin.pointer, reads)

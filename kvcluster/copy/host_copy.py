@@ -61,11 +61,6 @@ def copy_slots(
     to: Bytes, destination: Sequence[int], origin: Bytes, source: Sequence[int], page_bytes: int
 ) -> None:
     """Copies pages between two buffers, or within one. No destination may overlap a source."""
-    if not _compiled:
-        runs = joint_runs(source, destination, page_bytes)
-        for (start, size), (target, _) in zip(*runs, strict=True):
-            to[target : target + size] = origin[start : start + size]
-        return
     # To the copy, the source is a tensor that has a block at every byte.
     shape = len(origin) - page_bytes + 1, 1, 1, page_bytes
     plane, pages = (
@@ -73,7 +68,12 @@ def copy_slots(
         page_table(destination, source),
     )
     _require_within(len(to), [plane], PageShape(page_bytes, [0]), pages)
-    _run(_compiled, to, [plane], [0], pages, to_pool=True)
+    if _compiled:
+        _run(_compiled, to, [plane], [0], pages, to_pool=True)
+        return
+    runs = joint_runs(source, destination, page_bytes)
+    for (start, size), (target, _) in zip(*runs, strict=True):
+        to[target : target + size] = origin[start : start + size]
 
 
 def _strided(plane: Bytes) -> StridedBytes:

@@ -64,7 +64,7 @@ class Grid:
                     yield other, each
 
     def immovable_span(self, page: int) -> tuple[int, int] | None:
-        """The start and stop of a run of pages, this among them, that one immovable page rules out."""
+        """Returns the ends of a run of pages, this among them, that an immovable page rules out."""
         if self.immovable[page]:
             return page, page + 1
         for other in self.others:

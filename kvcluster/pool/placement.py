@@ -5,7 +5,8 @@
 
 A band takes a hole between its borders first. Without one it pushes a border by a page, and the
 pages there move to holes of their own band, which may push its far border in turn. A border
-passes over immovable pages. They stay behind as strays until they are freed or their place is needed.
+passes over immovable pages. They stay behind as strays until they are freed or their place is
+needed.
 """
 
 from collections.abc import Iterator, Sequence
@@ -73,7 +74,7 @@ class Placer:
         return None if page is None else (page, relocations)
 
     def forget_failures(self) -> None:
-        """Call it when a make_immovable ends, since that page may have been what stood in the way."""
+        """Call it when a page becomes movable, since it may have been what stood in the way."""
         self._retry_at.clear()
 
     def _place(self, grid: Grid, depth: int, steps: Sequence[int]) -> int | None:

@@ -1,4 +1,4 @@
-"""Runs a trace through the product's stores, load plan, policy, spill planner and router, with no bytes.
+"""Runs a trace through the product's stores, load plan, spills and router, with no bytes.
 
 This file stands in for the index and the wires. A request loads and saves at its timestamp, and
 shards know each other only by the gossip that they last asked for.

@@ -164,7 +164,10 @@ class EngineService:
         with self._contents as store:
             is_stored = store.commit(LeaseId(session, lease))
             store.release(LeaseId(session, lease))
-        self._publisher.sync(wait=awaits_index)
+        if awaits_index:
+            self._publisher.await_additions()
+        else:
+            self._publisher.sync(wait=False)
         self._contents.note_filled()
         return is_stored
 

@@ -52,15 +52,17 @@ class Offloader:
                 self._outlet.end_round(is_fruitless=False)
                 return 0
             self._outlet.begin_round()
-        num_bytes, is_overtaken = 0, False
+        num_bytes, is_blocked = 0, True
         try:
             num_bytes = self._copy(offload)
+            # One that no writer asked for leaves warmer pages alone, and may so find no room.
+            is_blocked = not num_bytes and offload.due_at == math.inf
         except TransferError:  # some were evicted or invalidated meanwhile
-            is_overtaken = True
+            is_blocked = False
         finally:
             with self._contents as store:
                 store.end_copy_down(self._tier)
-                self._outlet.end_round(is_fruitless=not (num_bytes or is_overtaken))
+                self._outlet.end_round(is_fruitless=is_blocked)
         if num_bytes:
             self._counters.add("demoted_bytes", num_bytes)
             self._publish()

@@ -7,7 +7,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 
 from kvcluster.background import Loop
 from kvcluster.config.schema import Timeouts
@@ -15,6 +14,7 @@ from kvcluster.errors import UnavailableError, one_line
 from kvcluster.index.interface import Batch, Index, IndexFullError, TierKind
 from kvcluster.metrics.counters import Counters
 from kvcluster.protocol.records import ShardRecord
+from kvcluster.shard.backlog import Backlog
 from kvcluster.shard.contents import Contents
 from kvcluster.store.records import Event, Stored
 
@@ -46,13 +46,13 @@ class Publisher:
         self._name, self._incarnation = record.name, record.incarnation
         tiers = (TierKind.GPU_POOL if record.placement.gpu else TierKind.CPU_POOL, TierKind.HOST)
         self._applied = 0
-        self._unsent: dict[TierKind, dict[bytes, bool]] = {tier: {} for tier in tiers}
+        self._unsent: dict[TierKind, Backlog] = {tier: Backlog() for tier in tiers}
         self._batch: Batch | None = None  # sent again until the index has acknowledged it
         self._events: deque[Event] = deque()
         contents.listeners.append(self._events.extend)
         self._changed = threading.Condition()
         self._next_beat_at = 0.0
-        self._asked = self._served = 0
+        self._asked = self._listed = self._served = 0
         self._is_unfinished = False
         self._loop = Loop("publish", self._publish, timeouts.heartbeat_s)
 
@@ -65,12 +65,22 @@ class Publisher:
         with self._changed:
             if record_changed:
                 self._next_beat_at = 0.0
-            if self.failure:
+            if self.failure or self._loop.is_closed:
                 return
             self._asked = asked = self._asked + 1
             self._loop.wake()
             if wait:
                 self._changed.wait_for(lambda: self._served >= asked, self._timeouts.index_s)
+
+    def await_additions(self) -> None:
+        """As `sync` with `wait`, but it may return before the index has heard of removals."""
+        with self._changed:
+            self.sync(wait=False)
+            asked = self._asked
+            self._changed.wait_for(
+                lambda: self.failure or self._loop.is_closed or self._listed >= asked,
+                self._timeouts.index_s,
+            )
 
     def close(self) -> None:
         self._loop.close()
@@ -86,16 +96,16 @@ class Publisher:
         sweep, self._is_unfinished = beat or self._is_unfinished, False
         try:
             self._collect()  # also while the index is down, so that the events do not pile up
-            self._is_unfinished = self._round(beat or bool(self.failure), sweep)
+            self._is_unfinished = self._round(asked, beat or bool(self.failure), sweep)
         except Exception as error:
             self._counters.add("index_failures")
             self._set_failure(one_line(error))
         with self._changed:
-            self._served = asked
+            self._listed = self._served = asked
             self._changed.notify_all()
             return 0 if self._is_unfinished else max(self._next_beat_at - time.monotonic(), 0)
 
-    def _round(self, beat: bool, sweep: bool) -> bool:
+    def _round(self, asked: int, beat: bool, sweep: bool) -> bool:
         """True if work is left."""
         unswept = sweep and self._index.sweep()
         if beat and not self._beat():
@@ -114,10 +124,10 @@ class Publisher:
                 # Removals are how room comes back, so they must not wait behind additions.
                 self._counters.add("index_failures")
                 full, self._batch = str(error), replace(batch, added=[])
-                unsent = self._unsent[batch.tier]
-                self._unsent[batch.tier] = dict.fromkeys(batch.added, True) | unsent
+                self._unsent[batch.tier].note(batch.added, is_stored=True)
             else:
                 self._applied, self._batch = batch.number, None
+                self._release_writers(asked)
         return True
 
     def _beat(self) -> bool:
@@ -137,29 +147,31 @@ class Publisher:
         return True
 
     def _next_batch(self, only_removals: bool) -> Batch | None:
+        """Additions go first, since writers wait for them. The host tier's lead, so that an
+        offloaded page is listed there before it leaves the pool."""
         self._collect()
-        # The host tier first, so that an offloaded page is listed there before it leaves the pool.
-        for tier, unsent in reversed(self._unsent.items()):
-            sendable = (key for key, present in unsent.items() if not (only_removals and present))
-            if keys := list(islice(sendable, _BATCH_KEYS)):
-                changes = {key: unsent.pop(key) for key in keys}
-                return Batch(
-                    number=self._applied + 1,
-                    tier=tier,
-                    added=[key for key, present in changes.items() if present],
-                    removed=[key for key, present in changes.items() if not present],
-                )
+        tiers = list(reversed(self._unsent.items()))
+        adding = [] if only_removals else [each for each in tiers if each[1].added]
+        for kind, unsent in adding or [each for each in tiers if each[1].removed]:
+            added = unsent.take_added(_BATCH_KEYS) if adding else []
+            removed = unsent.take_removed(_BATCH_KEYS - len(added))
+            return Batch(number=self._applied + 1, tier=kind, added=added, removed=removed)
         return None
 
     def _collect(self) -> None:
-        """A page that comes and goes cancels out, which bounds the backlog during an outage."""
-        kinds = list(self._unsent)
+        backlogs = list(self._unsent.values())
         while self._events:
             event = self._events.popleft()
-            unsent, is_present = self._unsent[kinds[event.tier]], isinstance(event, Stored)
-            for key in event.keys:
-                if unsent.pop(key, None) is None:
-                    unsent[key] = is_present
+            backlogs[event.tier].note(event.keys, is_stored=isinstance(event, Stored))
+
+    def _release_writers(self, asked: int) -> None:
+        """Lets them go before a long list of evictions, which are only stale hints until sent."""
+        unsent = self._unsent.values()
+        is_long = sum(len(each.removed) for each in unsent) >= _BATCH_KEYS
+        if is_long and not any(each.added for each in unsent):
+            with self._changed:
+                self._listed = asked
+                self._changed.notify_all()
 
     def _collect_everything(self) -> None:
         if self._contents.geometry is None:
@@ -168,7 +180,7 @@ class Publisher:
             self._events.clear()
             stored = [store.keys_in(tier) for tier in range(store.num_tiers)]
         for kind, keys in zip(self._unsent, stored, strict=False):
-            self._unsent[kind] = dict.fromkeys(keys, True)
+            self._unsent[kind] = Backlog(keys)
 
     def _set_failure(self, failure: str | None) -> None:
         if failure and not self.failure:

@@ -74,7 +74,7 @@ class PullPolicy:
 
     def apply(self, search: Search, *, is_agreed: bool, with_ranks: bool) -> int:
         """Keeps the search to the worker's own shards if computing is sooner, and returns the
-        blocks so given up. `with_ranks` is for a choice that every rank makes, each on its shard."""
+        blocks so given up. `with_ranks` is for a choice that each rank makes on its own shard."""
         plan, mode = search.plan, self._mode
         if mode == "always" or (is_agreed and mode == "auto") or not plan.has_holders():
             return 0

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from kvcluster.keys.ranks import group_of, groups_of
 from kvcluster.pool.allocator import Allocator, Handle
+from kvcluster.store.eviction.due_times import postpone
 from kvcluster.store.eviction.order import EvictionOrder
 from kvcluster.store.records import Event, Location, Page, Removed, Stored, TierUse
 
@@ -246,20 +247,6 @@ class Tier:
         num_bytes = self.bytes_of([page.key for page in changed])
         self.spare_bytes += num_bytes if is_spare else -num_bytes
         return changed
-
-
-def postpone(chain: Sequence[Page], due_times: Iterable[float]) -> None:
-    """Raises the due times of a chain's pages. `due_times` run from the last page back.
-
-    No page comes due before those after it, so a tail is always evicted before its prefix.
-    """
-    latest = -math.inf
-    for page, due_at in zip(reversed(chain), due_times, strict=False):
-        if due_at > latest:
-            latest = due_at
-        if page.due_at > latest:
-            latest = page.due_at
-        page.due_at = latest
 
 
 def _deduct(counts: Counter[Item], items: Iterable[Item]) -> None:

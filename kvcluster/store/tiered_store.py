@@ -15,12 +15,13 @@ from typing import Literal
 
 from kvcluster.errors import PoolError
 from kvcluster.pool.allocator import Allocator, Handle
+from kvcluster.store.eviction import due_times
 from kvcluster.store.eviction.policy import EvictionPolicy, LeastRecentlyUsed
 from kvcluster.store.invalidation import Selector
 from kvcluster.store.leases import Lease, LeaseId, Leases
 from kvcluster.store.records import POOL, Event, Location, Origin, Page, Reservation, TierUse
 from kvcluster.store.spilling import Spill, Spills
-from kvcluster.store.tier import Evictable, Tier, postpone
+from kvcluster.store.tier import Evictable, Tier
 from kvcluster.store.writes import WritePlan, last_stop, pages_to_offload, plan_write
 
 
@@ -38,6 +39,8 @@ class Offload:
     keys: list[bytes]
     locations: list[Location]
     origins: dict[bytes, Origin]
+    due_at: float
+    """It displaces only pages that are due before this, unless a writer is waiting for it."""
 
 
 class TieredStore:
@@ -106,7 +109,8 @@ class TieredStore:
         What is read there is right only if `renew` or `release` afterwards returns True. Calling
         it again replaces the lease. Without `is_use`, the pages stay as cold as they were.
         """
-        lease = Lease("read", [[] for _ in self._tiers], self._clock() + ttl_s)
+        now = self._clock()
+        lease = Lease("read", [[] for _ in self._tiers], now + ttl_s)
         located: list[Location | None] = [None] * len(keys)
         for each in reversed(self._tiers if tier is None else [self._tiers[tier]]):
             found = each.find(keys)
@@ -114,7 +118,7 @@ class TieredStore:
                 lease.pages[each.number] = pages
                 each.hold(pages)
                 if is_use:
-                    postpone(pages, repeat(self._due_after_a_read(each)))
+                    due_times.after_read(pages, each.number, self.policy, now)
                 here = each.locations(pages)
                 located = [next(here) if p else at for p, at in zip(found, located, strict=True)]
         self.release(lease_id)
@@ -174,11 +178,7 @@ class TieredStore:
         origins = dict(zip(spill.keys, spill.origins, strict=True))
         for due, run in groupby(absent, lambda at: due_at[spill.keys[at]]):
             positions = list(run)
-
-            def is_colder(page: Page, due: float = due) -> bool:
-                return page.is_spare or page.due_at < due
-
-            self._reserve(lease_id, last, spill.keys, positions, origins, found, is_colder)
+            self._reserve(lease_id, last, spill.keys, positions, origins, found, _colder_than(due))
             if found[last.number][positions[-1]] is None:
                 break
         return self._reservation(lease_id, found)
@@ -191,7 +191,8 @@ class TieredStore:
             return None
         upper.begin_copy(pages)
         origins = {page.key: page.origin for page in pages}
-        return Offload(list(origins), list(upper.locations(pages)), origins)
+        due_at = math.inf if wanted_bytes else max(page.due_at for page in pages)
+        return Offload(list(origins), list(upper.locations(pages)), origins, due_at)
 
     def is_copying_down(self, tier: int) -> bool:
         """True if what was read since `begin_copy_down` is right."""
@@ -207,8 +208,14 @@ class TieredStore:
         lower = self._tiers[tier + 1]
         _, found = self._open("offload", lease_id, offload.keys, [lower])
         absent = [at for at, page in enumerate(found[lower.number]) if page is None]
-        plan = WritePlan({lower.number: absent}, is_whole=True)
-        self._carry_out(plan, lease_id, offload.keys, offload.origins, found, protected)
+        if offload.due_at == math.inf:
+            plan = WritePlan({lower.number: absent}, is_whole=True)
+            self._carry_out(plan, lease_id, offload.keys, offload.origins, found, protected)
+        else:
+            evictable = _colder_than(offload.due_at)
+            if lower.number in protected:
+                evictable = self._has_other_copy(lower) or evictable
+            self._reserve(lease_id, lower, offload.keys, absent, offload.origins, found, evictable)
         return self._reservation(lease_id, found)
 
     def commit(self, lease_id: LeaseId) -> bool:
@@ -220,7 +227,7 @@ class TieredStore:
             lease.pages[tier.number], added_bytes = tier.commit(lease.pages[tier.number])
             if lease.kind in ("save", "offload") and lease.pages[tier.number]:
                 tier.note_saved(added_bytes)
-        self._set_due_times(lease)
+        due_times.after_write(lease, self.policy, self._clock())
         lease.kind = "read"
         return True
 
@@ -371,30 +378,9 @@ class TieredStore:
             self.release(lease_id)
         return Reservation(locations, _num_leading(found))
 
-    def _set_due_times(self, lease: Lease) -> None:
-        for tier, pages in zip(self._tiers, lease.pages, strict=True):
-            if lease.kind == "spill":
-                for page in pages:  # of several chains, so one's priority says nothing of the next
-                    page.due_at = max(page.due_at, lease.due_at[page.key])
-            elif lease.kind == "save" and tier.number == POOL:
-                self._apply_grant(lease.chain, lease.num_found, pages)
-            else:
-                postpone(pages, repeat(self._due_after_a_read(tier)))
 
-    def _apply_grant(self, chain: Sequence[bytes], num_found: int, pages: list[Page]) -> None:
-        now, (granted, num_shared) = self._clock(), self.policy.saved(chain, num_found)
-        if len(pages) < len(chain):  # the rest of the chain is in other tiers
-            position_of = {key: position for position, key in enumerate(chain)}
-            positions = [position_of[page.key] for page in pages]
-            granted = [granted[position] for position in positions]
-            num_shared = sum(position < num_shared for position in positions)
-        for page in pages[num_shared:]:
-            page.due_at = -math.inf
-        due_at = {seconds: now + seconds for seconds in set(granted)}  # one float for a whole run
-        postpone(pages, map(due_at.__getitem__, reversed(granted)))
-
-    def _due_after_a_read(self, tier: Tier) -> float:
-        return self._clock() + (self.policy.loaded() if tier.number == POOL else 0.0)
+def _colder_than(due_at: float) -> Evictable:
+    return lambda page: page.is_spare or page.due_at < due_at
 
 
 def _num_leading(found: Sequence[Sequence[Page | None]]) -> int:

@@ -25,7 +25,9 @@ def test_transfer_reports_every_ratio_with_its_figures(device, names):
     done = benchmark("transfer", *small, "--device", device, "--json")
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    assert set(report["ratios"]) == {name + end for name in names.split() for end in ("", "_64kib")}
+    both = [*names.split(), "host_tier_vs_pool", "neighbour_host_vs_pool", "long_vs_short"]
+    assert set(report["ratios"]) == {name + end for name in both for end in ("", "_64kib")}
+    assert {"extra_memory_512_tokens", "extra_memory_5120_tokens"} <= set(report["figures"])
     ours, other = (report["figures"][name]["median"] for name in names.split()[0].split("_vs_"))
     assert report["ratios"][names.split()[0]] == pytest.approx(ours / other)
     assert report["hardware"]["cores"] >= 1

@@ -24,6 +24,7 @@ def test_the_demo_pulls_a_long_prefix_and_prints_only_json():
     assert report["transport"] in ("tcp", "nccl")
     assert 1500 <= report["reused_tokens"] < report["prompt_tokens"]
     assert report["prompt_tokens"] - report["reused_tokens"] < 3 * BLOCK
+    assert 4 * report["pool_bytes"] <= report["pulled_bytes"]
     assert {"cold_ttft_ms", "warm_ttft_ms"} <= report.keys()
     assert "Node 1 pulls" in done.stderr
 

@@ -163,7 +163,7 @@ def test_a_drain_of_a_shard_that_dies_raises(start):
     saved_prompt(a, 2)
 
     def die(method, *_):
-        if method == "take" and 0 in shards.shards:
+        if method == "accept_spill" and 0 in shards.shards:
             shards.stop(0)
             eventually(lambda: not shards.shards)  # no answer, for as long as the test runs
 

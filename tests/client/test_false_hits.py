@@ -9,7 +9,7 @@ from kvcluster import Media, Request
 from kvcluster.client import worker as worker_module
 from kvcluster.copy import engine_copy
 from kvcluster.errors import ConfigError, MismatchError
-from kvcluster.transport.tcp import server as tcp
+from kvcluster.transport.tcp.client import TcpTransport
 from tests.builders import (
     eventually,
     fresh_request,
@@ -117,9 +117,11 @@ def test_a_save_in_flight_stays_unreachable(shards, a, monkeypatch, module, step
 
 
 def test_a_pull_in_flight_stays_unreachable(shards, a, b, monkeypatch):
-    request, real = fresh_request(65), tcp.pull
+    request, real = fresh_request(65), TcpTransport.read
     save(a, request)
-    monkeypatch.setattr(tcp, "pull", lambda *p: (real(*p), shards.invalidate(weights="v1")))
+    monkeypatch.setattr(
+        TcpTransport, "read", lambda *p: (real(*p), shards.invalidate(weights="v1"))
+    )
     assert [hit(b, request), hit(b, request)] == [0, 0]
     eventually(lambda: not shards.shards[1].describe().stats.used_bytes)
 

@@ -27,9 +27,9 @@ def gate(monkeypatch):
     """Each copy out of the pool takes one permit."""
     permits, real = threading.Semaphore(0), engine_copy.copy_pages
 
-    def gated(*arguments, to_pool, page):
+    def gated(*arguments, to_pool, **options):
         assert to_pool or permits.acquire(timeout=60)
-        real(*arguments, to_pool=to_pool, page=page)
+        real(*arguments, to_pool=to_pool, **options)
 
     monkeypatch.setattr(engine_copy, "copy_pages", gated)
     return permits

@@ -64,7 +64,7 @@ def test_each_request_that_loads_nothing_has_one_reason(cluster):
         a.save(request := fresh_request(2 * BLOCK + 1), kv)
         with a.hold(request) as hit:
             with cluster.shards[0].contents as store:
-                store.keep_only(a._sessions.current().id, set(), 1000)
+                store.release_abandoned(a._sessions.current().id, set(), 1000)
             assert hit.read(kv) == 0
     assert counted(cluster, 0) == {
         "requests": 4,

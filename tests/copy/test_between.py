@@ -16,7 +16,6 @@ def test_pages_are_copied_between_media():
     assert ours.array.tolist() == [7, 8, 0, 0, 1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("each_host_copy", ["cached", "streamed"], indirect=True)
 @pytest.mark.parametrize(("source", "target"), [(7, 4), (-4, 4), (4, 7), (4, -4)])
 def test_a_page_outside_its_medium_is_refused_before_any_is_written(source, target):
     theirs, ours = HostMemory.allocate(8), HostMemory.allocate(8)

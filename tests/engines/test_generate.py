@@ -4,7 +4,7 @@ from transformers import GenerationConfig
 
 from kvcluster import Hit, KVClusterError, Request
 from kvcluster.engines.transformers import Reuse
-from kvcluster.engines.transformers.caches import Contents
+from kvcluster.engines.transformers.caches import CacheContents
 from tests.builders import BLOCK, TINY_PAGE_BYTES, eventually
 from tests.engines.models import (
     CONFIGS,
@@ -106,7 +106,7 @@ def test_a_failed_load_gives_the_output_of_no_cache(attached, monkeypatch):
     def run_out_of_memory(*arguments):
         raise MemoryError
 
-    monkeypatch.setattr(Contents, "make_room", run_out_of_memory)
+    monkeypatch.setattr(CacheContents, "make_room", run_out_of_memory)
     assert_identical(cached.generate(ids, **EXACT), model.generate(ids, **EXACT))
     assert cached.last_reuse == Reuse()
     assert cached.stats()["failed_loads.engine"] == 1

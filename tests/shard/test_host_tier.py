@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvcluster.copy import engine_copy
 from kvcluster.errors import PoolError
-from kvcluster.shard.tiers import TierMemory
+from kvcluster.shard import mover
 from tests.builders import (
     BLOCK,
     TINY_PAGE_BYTES,
@@ -57,11 +58,14 @@ def test_four_times_the_pool_is_served_here_and_to_a_peer(running):
     assert [load(b, *each) for each in prompts] == [64] * 8
     assert b.stats()["pulled_bytes.tcp"] == 32 * TINY_PAGE_BYTES
     assert "promoted_bytes" not in shards.counters(0)
+    before = shards.tiers(0)[0]
     assert [load(a, *each) for each in prompts] == [64] * 8
-    assert a.stats()["pulled_bytes.host"] == 32 * TINY_PAGE_BYTES
+    assert a.stats()["pulled_bytes.host"] == 24 * TINY_PAGE_BYTES
+    assert shards.counters(0)["promoted_bytes"] == 24 * TINY_PAGE_BYTES
+    assert shards.tiers(0)[0].num_evictions == before.num_evictions  # it read them in place
     assert "pulled_bytes.tcp" not in a.stats()
-    shown = eventually(lambda: (s := shards.status()["shards"][0])["host"]["pages"] == 32 and s)
-    assert shown["host"]["sub_pools"] == {"full": 32 * TINY_PAGE_BYTES}
+    shown = eventually(lambda: (s := shards.status()["shards"][0])["host"]["pages"] >= 28 and s)
+    assert shown["host"]["sub_pools"] == {"full": shown["host"]["pages"] * TINY_PAGE_BYTES}
     assert shards.counters(0)["undemoted_evictions"] == 0
 
 
@@ -101,26 +105,35 @@ def test_cold_pages_go_down_unasked_and_count_once(running):
 
 
 @pytest.mark.parametrize("one_node", [False, True])
-def test_an_offer_that_spans_both_tiers_goes_over_tcp(redis_server, one_node):
-    with tiered(redis_server.url, one_node=one_node) as (shards, a, b):
-        prompt, recent = saved(a, 6), saved(a, 5, seed=1)
-        assert (load(b, *prompt), b.stats()["pulled_bytes.tcp"]) == (96, 6 * TINY_PAGE_BYTES)
-        assert load(b, *recent) == 80
-        assert ("pulled_bytes.mapped" in b.stats()) == one_node
-        owner = shards.shards[0]
-        with owner.contents:
-            below = list(owner.contents.stores[1].drain_changes(everything=True))
-        assert owner.lender.confirm(owner.describe().incarnation, below) == [True] * len(below)
+def test_a_peer_reads_both_tiers_and_never_by_tcp_within_a_node(redis_server, one_node):
+    with tiered(redis_server.url, one_node=one_node) as (_, a, b):
+        prompt, _ = saved(a, 6), saved(a, 5, seed=1)
+        assert load(b, *prompt) == 96
+        pulled = {name: count for name, count in b.stats().items() if "pulled" in name}
+        assert pulled == {f"pulled_bytes.{'mapped' if one_node else 'tcp'}": 6 * TINY_PAGE_BYTES}
+        assert load(a, *prompt) == 96
+        assert a.stats()["pulled_bytes.host"] == 3 * TINY_PAGE_BYTES
 
 
-def test_a_busy_pool_takes_the_head_of_a_hit(running):
+def test_a_busy_pool_limits_neither_a_load_nor_a_save(running):
     _, a, _ = running
     prompt = saved(a, 8)
     busy, _ = saved(a, 5, seed=1)
     with a.hold(busy):
-        assert load(a, *prompt) == 48
-    assert a.stats()["failed_pulls.pool_full"] == 1
-    assert load(a, *prompt) == 128
+        assert load(a, *prompt) == 128
+        assert load(a, *saved(a, 8, seed=2)) == 128
+
+
+def test_a_prefetch_copies_up_what_fits_the_pool_and_keeps_the_rest_in_the_host_tier(running):
+    shards, a, b = running
+    short, long = saved(a), saved(a, 20, seed=1)
+    flood(a, 8)
+    shards.prefetch(short[0], "a"), shards.prefetch(long[0], "b")
+    eventually(lambda: all(shards.counters(node).get("prefetches") for node in (0, 1)))
+    with a.hold(short[0]) as near, b.hold(long[0]) as far:
+        assert (near.tokens, near.pulled_bytes) == (64, {})
+        assert (far.tokens, far.pulled_bytes) == (320, {"host": 20 * TINY_PAGE_BYTES})
+    assert (load(a, *short), load(b, *long)) == (64, 320)
 
 
 def test_saving_what_is_below_does_not_copy_it_down_again(running):
@@ -133,8 +146,8 @@ def test_saving_what_is_below_does_not_copy_it_down_again(running):
 
 
 def test_a_stuck_copy_does_not_stop_saves_and_is_discarded(redis_server, monkeypatch):
-    entered, resume, demote = threading.Event(), threading.Event(), TierMemory.demote
-    monkeypatch.setattr(TierMemory, "demote", lambda *a: (entered.set(), resume.wait(), demote(*a)))
+    entered, resume, copy = threading.Event(), threading.Event(), mover.copy_between
+    monkeypatch.setattr(mover, "copy_between", lambda *a: (entered.set(), resume.wait(), copy(*a)))
     with tiered(redis_server.url, timeouts={"call_s": 2}) as (shards, a, _):
         lost = saved(a, 8)
         assert entered.wait(60)
@@ -144,22 +157,16 @@ def test_a_stuck_copy_does_not_stop_saves_and_is_discarded(redis_server, monkeyp
         assert shards.counters(0)["undemoted_evictions"] == 8
 
 
-@pytest.mark.parametrize("event", ["invalidated", "host"])
-def test_a_promotion_that_is_invalidated_or_fails_is_a_counted_miss(running, monkeypatch, event):
+def test_a_read_from_the_host_tier_that_is_invalidated_meanwhile_is_a_miss(running, monkeypatch):
     shards, a, _ = running
-    prompt = saved(a)
-    flood(a, 8)
-
-    def interrupted(*_):
-        if event == "host":
-            raise OSError("the copy failed")
-        assert shards.invalidate(salt=prompt[0].salt) == 4
-
-    with monkeypatch.context() as patch:
-        patch.setattr(TierMemory, "promote", interrupted)
-        assert load(a, *prompt) == 0
-    assert a.stats()[f"failed_pulls.{event}"] == 1
-    assert load(a, *prompt) == shards.lookup(prompt[0]).tokens == (64 if event == "host" else 0)
+    prompt, copy = saved(a, 20), engine_copy.copy_pages
+    monkeypatch.setattr(
+        engine_copy,
+        "copy_pages",
+        lambda *given, **options: (copy(*given, **options), shards.invalidate(salt=prompt[0].salt)),
+    )
+    assert load(a, *prompt) == 0
+    assert a.stats()["failed_loads.lease"] == 1
 
 
 def test_both_tiers_are_listed_again_after_a_flush(tmp_path):

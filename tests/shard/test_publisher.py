@@ -8,6 +8,7 @@ import pytest
 import kvcluster
 from kvcluster import Lookup
 from kvcluster.index.redis_index import RedisIndex
+from kvcluster.shard import publisher
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.shard import Shard
 from tests.builders import TINY_PAGE_BYTES, eventually, fresh_request, random_kv
@@ -113,3 +114,21 @@ def test_a_full_redis_still_hears_of_evictions(server, shards):
     server.client.config_set("maxmemory", 0)
     eventually(lambda: shards.lookup(kept).tokens == 64)
     assert shards.lookup(evicted).tokens == 0
+
+
+def test_a_save_waits_for_its_own_pages_but_not_for_a_long_list_of_evictions(server, monkeypatch):
+    monkeypatch.setattr(publisher, "_BATCH_KEYS", 2)
+    resume, publish = threading.Event(), RedisIndex.publish
+
+    def hold_removals(index, shard, incarnation, batch):
+        assert batch.added or resume.wait(60)
+        return publish(index, shard, incarnation, batch)
+
+    monkeypatch.setattr(RedisIndex, "publish", hold_removals)
+    timeouts = {"index_s": 60, "call_s": 120, "heartbeat_s": 60}
+    with InProcessCluster(server.url, 1, 6 * TINY_PAGE_BYTES, timeouts=timeouts) as shards:
+        a = shards.attach("a")
+        evicted, kept = saved(a), saved(a)
+        assert [shards.lookup(each).tokens for each in (evicted, kept)] == [64, 64]
+        resume.set()
+        eventually(lambda: not shards.lookup(evicted).tokens)

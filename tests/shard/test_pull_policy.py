@@ -111,12 +111,12 @@ def test_ranks_follow_the_first_to_choose(start, first):
     ranks[1].save(request, kv)
     assert checked_load(ranks[2 + first], request, kv) == TOKENS
     # By the time that the other rank asks, it has found its own link to be hopeless.
-    gauges, owner = shards.shards[3 - first]._gauges, shards.shards[1 - first].describe()
-    gauges.observe(owner, 1 << 20, 1000.0)
+    speeds, owner = shards.shards[3 - first]._speeds, shards.shards[1 - first].describe()
+    speeds.observe(owner, 1 << 20, 1000.0)
     assert checked_load(ranks[3 - first], request, kv) == TOKENS
 
     for _ in range(20):
-        gauges.observe(owner, 1 << 20, 1000.0)
+        speeds.observe(owner, 1 << 20, 1000.0)
     request, kv = saved_prompt(ranks[0], BLOCKS)
     ranks[1].save(request, kv)
     assert [checked_load(ranks[n], request, kv) for n in (3 - first, 2 + first)] == [0, 0]

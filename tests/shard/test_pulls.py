@@ -1,13 +1,16 @@
+import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from kvcluster.errors import UnavailableError
-from kvcluster.shard.link_speeds import Gauges
-from kvcluster.shard.puller import Puller
-from kvcluster.transport.tcp import server as tcp
+from kvcluster.shard.link_speeds import MeasuredSpeeds
+from kvcluster.shard.read_leases import ReadLeases
+from kvcluster.shard.search import Search
+from kvcluster.transport.tcp.client import TcpTransport
 from tests.builders import TINY_PAGE_BYTES, eventually, fresh_request, kv_bytes, random_kv
 from tests.in_process import InProcessCluster
 
@@ -73,7 +76,7 @@ def test_the_owner_overrules_a_stale_hint_and_another_owner_serves(shards, worke
     request, kv = fresh_request(129), random_kv(a, 128)
     a.save(request, kv)
     b.save(request, [[tensor[:96] for tensor in layer] for layer in kv])
-    once_before(shards, "offer", lambda: flood(a, 8))
+    once_before(shards, "begin_read", lambda: flood(a, 8))
     assert load(c, request, kv) == 96
     assert shards.counters(2)["stale_hints"] == 1
 
@@ -83,7 +86,7 @@ def test_an_owner_that_dies_after_the_probe_is_a_counted_miss(shards, workers, r
     a, b, _ = workers
     request, kv = fresh_request(65), random_kv(a, 64)
     a.save(request, kv)
-    once_before(shards, "offer", lambda: (shards.stop(0), restart and shards.start(0)))
+    once_before(shards, "begin_read", lambda: (shards.stop(0), restart and shards.start(0)))
     assert load(b, request, kv) == 0
     assert b.stats()["failed_pulls.peer"] == 1
 
@@ -92,35 +95,33 @@ def test_a_corrupt_transfer_is_discarded_and_its_slots_are_free(shards, workers,
     a, b, _ = workers
     request, kv = fresh_request(65), random_kv(a, 64)
     a.save(request, kv)
-    real_pull = tcp.pull
+    read = TcpTransport.read
     with monkeypatch.context() as patch:
-        patch.setattr(
-            tcp, "pull", lambda at, ticket, keys, *rest: real_pull(at, ticket, keys[::-1], *rest)
-        )
+        patch.setattr(TcpTransport, "read", lambda it, t: read(it, replace(t, keys=t.keys[::-1])))
         assert load(b, request, kv) == 0
     assert b.stats()["failed_pulls.checksum"] == 1
     assert shards.shards[1].describe().stats.used_bytes == 0
     assert load(b, request, kv) == 64
 
 
-def test_a_pull_takes_what_fits_beside_leased_pages(workers):
+def test_a_hit_that_does_not_fit_beside_leased_pages_streams_and_evicts_nothing(shards, workers):
     a, b, _ = workers
     request, kv = fresh_request(129), random_kv(a, 128)
     a.save(request, kv)
     busy = fresh_request(7 * 16 + 1)
-    b.save(busy, random_kv(b, 7 * 16))
+    flood(b, 3), b.save(busy, random_kv(b, 7 * 16))
     with b.hold(busy):
-        assert load(b, request, kv) == 48
-        assert load(b, request, kv) == 48
-    assert b.stats()["failed_pulls.pool_full"] == 2
-    assert load(b, request, kv) == 128
+        assert load(b, request, kv) == 128
+    assert shards.counters(1)["evictions"] == 0
+    assert [load(b, request, kv), load(b, request, kv)] == [128, 128]
+    assert b.stats()["pulled_bytes.tcp"] == 2 * 8 * TINY_PAGE_BYTES  # the second was kept
 
 
 def test_concurrent_loads_of_one_prefix_share_one_pull(shards, workers):
     a, b, _ = workers
     request, kv = fresh_request(129), random_kv(a, 128)
     a.save(request, kv)
-    once_before(shards, "offer", lambda: eventually(lambda: b.stats()["loads"] == 8))
+    once_before(shards, "begin_read", lambda: eventually(lambda: b.stats()["loads"] == 8))
     with ThreadPoolExecutor(8) as threads:
         assert list(threads.map(lambda _: load(b, request, kv), range(8))) == [128] * 8
     assert b.stats()["pulled_bytes.tcp"] == 8 * TINY_PAGE_BYTES
@@ -128,26 +129,33 @@ def test_concurrent_loads_of_one_prefix_share_one_pull(shards, workers):
 
 def test_pullers_spread_over_equal_owners(shards):
     owners = {shard.incarnation: shard.describe() for shard in shards.shards.values()}
-    transports = SimpleNamespace(is_near=lambda _: False)
-    pullers = (Puller(b"%d" % n, None, None, transports, None, None, Gauges()) for n in range(200))
-    chosen = {each.choose(owners, dict.fromkeys(owners, "page"))[0].incarnation for each in pullers}
+    reader = SimpleNamespace(keys=lambda _: [], tails=[None], tags=[])
+    remotes, chosen = SimpleNamespace(speeds=MeasuredSpeeds()), set()
+    for number in range(200):
+        own = SimpleNamespace(incarnation=b"%d" % number, placement=SimpleNamespace(node_id="far"))
+        search = Search(own, remotes, reader, [], 1)
+        search.shards = owners
+        chosen.add(search.choose(dict.fromkeys(owners, 1)))
     assert chosen == set(owners)
 
 
-def test_an_error_from_a_dead_neighbour_does_not_keep_its_pool_mapped(redis_server):
+def test_an_error_from_a_dead_neighbour_does_not_keep_its_pool_mapped(redis_server, monkeypatch):
     with InProcessCluster(redis_server.url, one_node=True) as shards:
         a, b = shards.attach("a", node=0), shards.attach("b", node=1)
         request, kv = fresh_request(65), random_kv(a, 64)
         a.save(request, kv)
-        neighbours, mapped, errors = shards.shards[1]._transports._neighbours, [], []
+        neighbours, mapped = shards.shards[1]._transports._all[0]._neighbours, []
 
-        def die():
-            mapped.extend(weakref.ref(pool.memory) for pool in neighbours.values())
+        def die(*_):
+            mapped.extend(weakref.ref(each.tiers[0]) for each in neighbours.values())
             shards.stop(0)
-            errors.append(UnavailableError("dead"))  # kept, as a reference cycle keeps Ray's
-            raise errors[0]
+            raise UnavailableError("dead")
 
-        once_before(shards, "settle", die)
-        assert load(b, request, kv) == 0
-        (memory,) = mapped
-        eventually(lambda: memory() is None)
+        monkeypatch.setattr(ReadLeases, "close_range", die)
+        gc.disable()  # an error is often in a reference cycle, which keeps its traceback
+        try:
+            assert load(b, request, kv) == 0
+            (memory,) = mapped
+            eventually(lambda: memory() is None)
+        finally:
+            gc.enable()

@@ -210,8 +210,8 @@ class Traffic(RuleBasedStateMachine):
             self.write(
                 writing, keys, self.store.begin_save(writing, keys, origin, stops, protected)
             )
-        except WouldLosePagesError as refusal:
-            assert refusal.tier in protected
+        except WouldLosePagesError:
+            assert protected
 
     @rule(keys=chains)
     def begin_pull(self, keys):

@@ -107,3 +107,10 @@ def test_no_tail_outlives_its_prefix_under_random_traffic(store):
             assert store.has(each) == sorted(store.has(each), reverse=True)
     assert store.use()[-1].num_evictions
     assert not store.use()[0].num_lost
+
+
+def test_an_offload_displaces_warmer_pages_only_for_a_waiting_writer(store):
+    save(store, keys := chain("a", 12))
+    assert offload(store) == []
+    assert all(store.has(keys))
+    assert offload(store, wanted_bytes=PAGE_BYTES) == keys[2:4]

@@ -61,9 +61,9 @@ def start_shared(logs):
 def two_nodes():
     """The config has no model, and engines are told no address."""
 
-    def start(size="64MiB", **config):
+    def start(size="64MiB", host_size=None, **config):
         config |= {
-            "pool": {"size": size, "device": "cpu"},
+            "pool": {"size": size, "host_size": host_size, "device": "cpu"},
             "cache": {"pull": "always"},  # tiny models compute faster than any link
             "timeouts": {"index_s": 2, "call_s": 10},  # a busy test machine is no outage
         }

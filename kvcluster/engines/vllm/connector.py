@@ -133,6 +133,11 @@ class KVClusterConnector(_Base, _SupportsHMA):  # type: ignore[misc]
     def get_handshake_metadata(self) -> Greeting | None:
         return self._worker.greet() if self._worker else None
 
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        if self._worker:
+            self._worker.begin_step(connector_metadata)
+
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker:
             self._worker.start_loads(self._get_connector_metadata())

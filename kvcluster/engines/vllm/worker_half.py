@@ -59,6 +59,7 @@ class WorkerHalf:
         self._unawaited: set[str] = set()
         self._bad_blocks: set[int] = set()
         self._is_suspect = False
+        self._before_forward: torch.cuda.Event | None = None
         self._adapters: dict[str, str] = {}
         self._link = Link(
             options,
@@ -72,6 +73,13 @@ class WorkerHalf:
         """vLLM asks once, after it has captured its CUDA graphs, which an attach could upset."""
         self._link.keep_up()
         return Greeting(self._weights)
+
+    def begin_step(self, step: Step) -> None:
+        """vLLM has zeroed this step's new blocks, and has not yet queued its forward pass.
+
+        That pass touches no block of a load that starts in this step, so loads wait only for this.
+        """
+        self._before_forward = mark(self._gpu) if step.loads else None
 
     def start_loads(self, step: Step) -> None:
         if step.weights:
@@ -88,7 +96,9 @@ class WorkerHalf:
             if self._options.layer_wise:
                 self._start_layers(load)
             else:
-                self._loading[load.request_id] = self._submit(self._loaders, self._load, load)
+                self._loading[load.request_id] = self._submit(
+                    self._loaders, self._before_forward, self._load, load
+                )
         if step.is_idle:
             # Between steps vLLM spins, and each time a loader needs the GIL it then waits 5 ms.
             wait(self._loading.values(), _IDLE_WAIT_S, FIRST_COMPLETED)
@@ -106,7 +116,9 @@ class WorkerHalf:
         for save in step.saves:
             since = time.monotonic() - save.age_s
             work = (lambda *_: False) if is_suspect else self._save
-            self._saving.append((save.number, self._submit(self._saver, work, save, since)))
+            self._saving.append(
+                (save.number, self._submit(self._saver, mark(self._gpu), work, save, since))
+            )
 
     def take_loads(self) -> tuple[set[str], set[str]]:
         """The requests whose load has ended, and those of them that failed. Each comes once."""
@@ -161,10 +173,14 @@ class WorkerHalf:
         return worker if worker and worker.model.weights == weights else None
 
     def _submit(
-        self, threads: ThreadPoolExecutor, work: Callable[..., bool], *arguments: object
+        self,
+        threads: ThreadPoolExecutor,
+        after: torch.cuda.Event | None,
+        work: Callable[..., bool],
+        *arguments: object,
     ) -> Future[bool]:
-        """Runs after what the engine has queued on its GPU, under the weights of this moment."""
-        stream: AbstractContextManager[object] = side_stream(self._gpu, mark(self._gpu))
+        """Runs after the engine's GPU work that `after` marks, under the weights of this moment."""
+        stream: AbstractContextManager[object] = side_stream(self._gpu, after)
         weights = self._weights
 
         def run() -> bool:

@@ -27,7 +27,7 @@ class EvictionPolicy(Protocol):
         """What this shard saved in the last `span_s`, for its peers' policies."""
 
     def hear(self, recent_saves: Sequence[bytes], capacity_pages: float) -> None:
-        """Takes peers' recent saves, which may repeat, and how many pages they and this shard can hold."""
+        """Takes peers' recent saves, which may repeat, and the whole cluster's capacity."""
 
 
 class LeastRecentlyUsed:

@@ -85,15 +85,15 @@ def test_a_writer_keeps_its_slots_until_it_is_killed(shards):
 
 
 def test_a_mapping_from_before_a_restart_cannot_attach(shards, monkeypatch):
-    map_pool = session_module.MappedPool
+    connect = session_module.MediaConnection
 
-    def map_then_restart(*arguments, **options):
-        pool = map_pool(*arguments, **options)
+    def connect_then_restart(*arguments):
+        connection = connect(*arguments)
         shards.stop(0)
         shards.start(0)
-        return pool
+        return connection
 
-    monkeypatch.setattr(session_module, "MappedPool", map_then_restart)
+    monkeypatch.setattr(session_module, "MediaConnection", connect_then_restart)
     with pytest.raises(UnavailableError, match="restarted"):
         shards.attach("a")
 

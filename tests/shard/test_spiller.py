@@ -1,9 +1,20 @@
 """Real shards as one cache."""
 
+import threading
+
 import pytest
 
 from kvcluster.errors import UnavailableError
-from tests.builders import TINY_PAGE_BYTES, checked_load, eventually, saved_prompt
+from kvcluster.shard.read_leases import ReadLeases
+from tests.builders import (
+    TINY_PAGE_BYTES,
+    checked_load,
+    eventually,
+    fresh_request,
+    random_kv,
+    saved_prompt,
+    tiny_model,
+)
 from tests.in_process import room_for, starting
 
 
@@ -21,7 +32,7 @@ def holders(shards, request):
 
 
 def spare_pages(shards, node):
-    return shards.shards[node].contents.stores[0].spare_bytes // TINY_PAGE_BYTES
+    return shards.tiers(node)[0].spare_bytes // TINY_PAGE_BYTES
 
 
 def test_a_spare_copy_goes_before_an_older_last_copy(redis_server):
@@ -61,31 +72,31 @@ def test_shards_with_no_engine_add_their_capacity(start):
 def test_a_shard_hears_peers_in_turn_and_forgets_those_that_take_nothing(start, monkeypatch):
     monkeypatch.setattr("kvcluster.store.spilling._PEERS_PER_BEAT", 1)
     shards = start(nodes=4)
-    sharing = shards.shards[0]._sharing
-    eventually(lambda: len(sharing._reports) == 3)
+    gossiper = shards.shards[0].gossiper
+    eventually(lambda: len(gossiper.latest) == 3)
     shards.stop(1)
     shards.drain(node=2)
-    eventually(lambda: list(sharing._reports) == [shards.shards[3].describe().incarnation])
+    eventually(lambda: list(gossiper.latest) == [shards.shards[3].describe().incarnation])
 
 
 def test_a_host_tier_spills_into_the_peers_host_tier(start):
     shards = start(host_bytes=room_for(32))
     a = shards.attach("a", node=0)
     first = saved_prompt(a, 4, seed=1)
-    # A save never waits for a spill, so these fill the host tier's headroom but evict nothing.
+    # These fill the host tier's headroom, but evict nothing.
     for _ in range(6):
         saved_prompt(a, 6)
     eventually(lambda: 1 in holders(shards, first[0]))
     assert shards.counters(0)["host_evictions"] == 0
     eventually(lambda: not shards.leases(1))
-    pool, host = shards.shards[1].contents.stores
-    assert (len(pool), len(host) >= 4) == (0, True)
+    pool, host = shards.tiers(1)
+    assert (pool.num_pages, host.num_pages >= 4) == (0, True)
     shards.stop(0)
     assert checked_load(shards.attach("b", node=1), *first) == 64
 
 
-@pytest.mark.parametrize("moment", ["take", "offer", "settle"])
-def test_an_invalidation_voids_a_spill(start, moment):
+@pytest.mark.parametrize("moment", ["accept_spill", "begin_read", "close_range"])
+def test_an_invalidation_voids_a_spill(start, moment, monkeypatch):
     shards = start(one_node=True)
     a, invalidated = shards.attach("a", node=0), []
     request, _ = saved_prompt(a, 4)
@@ -94,7 +105,10 @@ def test_an_invalidation_voids_a_spill(start, moment):
         if method == moment and not invalidated:
             invalidated.append(shards.invalidate(salt=request.salt))
 
-    shards.before_peer_call = invalidate
+    shards.before_peer_call, close_range = invalidate, ReadLeases.close_range
+    monkeypatch.setattr(
+        ReadLeases, "close_range", lambda *a: (invalidate("close_range"), close_range(*a))[1]
+    )
     for _ in range(3):
         saved_prompt(a, 4)
     assert eventually(lambda: invalidated) == [4]
@@ -116,3 +130,25 @@ def test_a_peer_that_fails_a_spill_costs_no_page_and_no_lease(start):
     assert [checked_load(a, *each) for each in prompts] == [64] * 4
     shards.before_peer_call = lambda *_: None
     eventually(lambda: shards.counters(0).get("spilled_bytes"))
+
+
+def test_a_burst_of_saves_is_spilled_rather_than_lost(redis_server):
+    model, tokens = tiny_model(num_hidden_layers=16), 512  # 512 KiB a prompt
+    with starting(redis_server.url) as start:
+        shards = start(model=model, pool_bytes=20 << 20, cache={"spill": True})
+        a = shards.attach("a", node=0)
+        eventually(lambda: shards.shards[0].gossiper.latest)
+        kv, requests = random_kv(a, tokens), [fresh_request(tokens + 1) for _ in range(64)]
+        assert [a.save(request, kv) for request in requests] == [tokens] * 64
+        eventually(lambda: not shards.leases(0) and not shards.leases(1))
+        assert sum(shards.lookup(each).tokens == tokens for each in requests) >= 58
+
+
+def test_a_frozen_peer_does_not_stop_saves(start):
+    shards, thawed = start(timeouts={"call_s": 2}), threading.Event()
+    a = shards.attach("a", node=0)
+    eventually(lambda: shards.shards[0].gossiper.latest)
+    shards.before_peer_call = lambda *_: thawed.wait()
+    prompts = [saved_prompt(a, 4, seed) for seed in range(12)]
+    assert [checked_load(a, *each) for each in prompts[-4:]] == [64] * 4
+    thawed.set()

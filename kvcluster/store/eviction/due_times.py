@@ -1,0 +1,52 @@
+"""Turns a policy's grants into the times at which pages come due for eviction."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+
+from kvcluster.store.eviction.policy import EvictionPolicy
+from kvcluster.store.leases import Lease
+from kvcluster.store.records import POOL, Page
+
+
+def after_read(chain: Sequence[Page], tier: int, policy: EvictionPolicy, now: float) -> None:
+    """Only the pool has the policy. The other tiers grant nothing, which is LRU."""
+    postpone(chain, repeat(now + (policy.loaded() if tier == POOL else 0.0)))
+
+
+def after_write(lease: Lease, policy: EvictionPolicy, now: float) -> None:
+    for tier, pages in enumerate(lease.pages):
+        if lease.kind == "spill":
+            for page in pages:  # of several chains, so one's priority says nothing of the next
+                page.due_at = max(page.due_at, lease.due_at[page.key])
+        elif lease.kind == "save" and tier == POOL:
+            _after_save(lease, pages, policy, now)
+        else:
+            after_read(pages, tier, policy, now)
+
+
+def postpone(chain: Sequence[Page], due_times: Iterable[float]) -> None:
+    """Raises the due times of a chain's pages. `due_times` run from the last page back.
+
+    No page comes due before those after it, so a tail is always evicted before its prefix.
+    """
+    latest = -math.inf
+    for page, due_at in zip(reversed(chain), due_times, strict=False):
+        if due_at > latest:
+            latest = due_at
+        if page.due_at > latest:
+            latest = page.due_at
+        page.due_at = latest
+
+
+def _after_save(lease: Lease, pages: list[Page], policy: EvictionPolicy, now: float) -> None:
+    granted, num_shared = policy.saved(lease.chain, lease.num_found)
+    if len(pages) < len(lease.chain):  # the rest of the chain is in other tiers
+        position_of = {key: position for position, key in enumerate(lease.chain)}
+        positions = [position_of[page.key] for page in pages]
+        granted = [granted[position] for position in positions]
+        num_shared = sum(position < num_shared for position in positions)
+    for page in pages[num_shared:]:
+        page.due_at = -math.inf
+    due_at = {seconds: now + seconds for seconds in set(granted)}  # one float for a whole run
+    postpone(pages, map(due_at.__getitem__, reversed(granted)))
