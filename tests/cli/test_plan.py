@@ -58,7 +58,8 @@ def test_a_prompt_keeps_one_state(plan):
 def test_the_shard_and_vllm_fit_the_gpu_together(plan):
     gpu = json.loads(plan("--json --pool 8GiB --gpu 80GiB")[1])["gpu"]
     overhead = gpu["estimated_context_bytes"] + gpu["estimated_links_bytes"]
-    assert gpu["estimated_shard_bytes"] == (8 << 30) + overhead
+    assert gpu["estimated_shard_bytes"] == (8 << 30) + overhead + gpu["buffer_bytes"]
+    assert gpu["buffer_bytes"] == 320 << 20
     assert 0.97 < gpu["vllm_memory_fraction"] + gpu["estimated_shard_bytes"] / (80 << 30) < 1
     out = plan("--pool 8GiB --gpu 80GiB")[1]
     assert "CUDA context (estimate)" in out
