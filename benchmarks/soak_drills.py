@@ -91,8 +91,9 @@ class Drills:
             try:
                 self._cluster.drain(name, timeout_s=_DRAIN_S)
                 self.tally.drains += 1
-                num_tokens = self._engines[other].load(prompt)
-                self.tally.lost_pins += is_pinned and num_tokens < prompt.num_tokens
+                loader = self._engines[other]  # it tries again, since one lookup may time out
+                is_kept = wait_until(lambda: loader.load(prompt) == prompt.num_tokens, _ROOM_S)
+                self.tally.lost_pins += is_pinned and not is_kept
             finally:
                 self._cluster.undrain(name)
 

@@ -1,6 +1,7 @@
 """Whether memory, descriptors and Redis keys stay flat during a soak."""
 
 import contextlib
+import time
 from collections import defaultdict
 from dataclasses import dataclass
 from statistics import median_low
@@ -12,6 +13,9 @@ import redis
 _MIN_SAMPLES = 24
 _ALLOWED_SHARE = 0.05
 _ALLOWED = {"memory_bytes": 8 << 20, "descriptors": 12, "keys": 3}  # a dead shard's mail lingers
+_WARM_UP_S = 90.0
+_WARM_UP_BYTES = 16 << 20
+"""A shard's bounded caches fill for about so long, and take about so much."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,10 @@ class Gauges:
         self.redis: Any = redis.Redis.from_url(redis_url)
         self._spared = spared
         self._samples: dict[str, list[int]] = defaultdict(list)
+        self._began_at = self._sampled_at = time.monotonic()
 
     def sample(self) -> None:
+        self._sampled_at = time.monotonic()
         groups = {name: [process] for name, process in self._spared.items()}
         groups["all"] = [psutil.Process(), *psutil.Process().children(recursive=True)]
         for name, processes in groups.items():
@@ -51,16 +57,20 @@ class Gauges:
         self._samples["redis.keys"].append(self.redis.dbsize())
 
     def trends(self) -> dict[str, Trend]:
-        return {name: trend(name, samples) for name, samples in self._samples.items()}
+        is_warm = self._sampled_at - self._began_at >= 4 * _WARM_UP_S
+        return {name: trend(name, samples, is_warm) for name, samples in self._samples.items()}
 
 
 def index_entries(server: Any) -> int:
     return sum(map(server.scard, server.keys("kvcluster:*:held:*")))
 
 
-def trend(name: str, samples: list[int]) -> Trend:
+def trend(name: str, samples: list[int], is_warm: bool = True) -> Trend:
+    """`is_warm` says that the warm-up was over by the second quarter."""
     quarter = max(len(samples) // 4, 1)
     early = median_low(samples[quarter : 2 * quarter] or samples)
     late, low = median_low(samples[-quarter:]), min(samples[-quarter:])
     allowed = _ALLOWED[name.partition(".")[2]] + _ALLOWED_SHARE * early
+    if not is_warm and name.endswith("memory_bytes"):
+        allowed += _WARM_UP_BYTES
     return Trend(early, late, low, low <= early + allowed if len(samples) >= _MIN_SAMPLES else None)

@@ -111,3 +111,9 @@ def test_a_leak_is_not_flat_but_warming_up_and_a_spike_are():
     assert trend("shard.descriptors", [60, 70, 80, 90]).flat is None
     assert trend("shard.descriptors", [*range(10, 60, 5), *[60] * 29, 200]).flat
     assert trend("all.descriptors", [*[60] * 32, *[200] * 7, 60]).flat
+
+
+def test_only_a_short_run_is_excused_for_caches_that_are_still_filling():
+    samples = [(90 << 20) + n * (1 << 20) for n in range(40)]
+    assert trend("shard.memory_bytes", samples, is_warm=False).flat
+    assert trend("shard.memory_bytes", samples, is_warm=True).flat is False
