@@ -102,7 +102,7 @@ def _load(name: str) -> tuple[Any, Any]:
 
 def _tier_sizes(spec: ModelSpec, prompt: list[int]) -> dict[str, int]:
     """As beside a real engine, the pool is far smaller than the prompt: it has room for a fifth.
-    The host tier has a quarter more than the prompt, for the answers and the second question."""
+    The host tier has half as much again as the prompt, so that it spills none of it."""
     layout, num_blocks = PageLayout.of(spec, DEFAULT_BLOCK_SIZE), len(prompt) // DEFAULT_BLOCK_SIZE
 
     def room_for(count: int) -> int:
@@ -112,7 +112,7 @@ def _tier_sizes(spec: ModelSpec, prompt: list[int]) -> dict[str, int]:
             for n, group in enumerate(layout.groups)
         )
 
-    return {"size": room_for(num_blocks // 5), "host_size": room_for(num_blocks * 5 // 4)}
+    return {"size": room_for(num_blocks // 5), "host_size": room_for(num_blocks * 3 // 2)}
 
 
 def _warm_up(model: Any, a: CachedModel, b: CachedModel, prompt: list[int], on_gpus: bool) -> None:
