@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import uuid
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Annotated, Literal
@@ -17,7 +18,9 @@ from benchmarks.peers import LMCACHE, MOONCAKE
 from benchmarks.race import Figure, Rounds, race, rested
 from benchmarks.report import Report
 from benchmarks.shapes import BLOCK_SIZE, LLAMA_8B, SMALL, Shape, model_of
+from kvcluster import Cluster, Request
 from kvcluster.cli.main import Json
+from kvcluster.client.adapters import WorkerControls
 from kvcluster.config.sizes import format_size, parse_size
 from kvcluster.copy import host_copy
 from kvcluster.errors import ConfigError
@@ -100,6 +103,7 @@ def _measure(
         prompt = Prompt(source, num_pages, num_bytes)
         contenders = {
             "copy" if on_gpu else "memcpy": contiguous_copy(source, local, num_bytes),
+            "connector_save": _saving_as_the_connector(cluster, source, prompt),
             "save": prompt.saving(),
             "local": prompt.loading(local, None),
         }
@@ -124,6 +128,17 @@ def _measure(
         if LMCACHE in present:
             contenders |= transfer_peers.lmcache(stack, shape, num_pages, logs)
         return race({name: rested(each) for name, each in contenders.items()}, rounds)
+
+
+def _saving_as_the_connector(cluster: Cluster, source: Engine, prompt: Prompt) -> Contender:
+    """Like vLLM's connector, it does not wait for the index to list the pages."""
+    worker, saved = cluster.attach("connector", node=0, shard=0), list[int]()
+    WorkerControls(worker).publish_in_background()
+
+    def save() -> None:
+        saved.append(worker.save(Request(prompt.tokens, salt=uuid.uuid4().hex), source.kv))
+
+    return Contender(save, saved.clear, lambda: saved == [len(prompt.tokens) - 1])
 
 
 def command(

@@ -117,6 +117,9 @@ class Load:
         finally:
             self.pulled_bytes.clear()  # in place, since the caller may have kept a reference
             self.pulled_bytes.update(pulled)
+        # This gives the window back before what may be a long copy from the shard's own tiers.
+        if self.held.ranges and not session.calls.renew(session.id, lease.number):
+            raise TransferError("the lease ran out during the copy", "lease")
 
     def _land(self, lease: SessionLease, copy: Callable[[], None], completed: range | None) -> bool:
         """Copies and then validates. `completed` is given with the load's last copy."""
@@ -133,6 +136,9 @@ class Load:
         except Exception as error:
             context.count_failure("failed_loads", error)
             self.failure = "shard" if isinstance(error, UnavailableError) else "copy"
+        except BaseException:
+            self._release()  # or a second read would go on from the middle of the stream
+            raise
         if self.failure:
             self._release()
         elif completed is not None and completed.stop:

@@ -107,7 +107,10 @@ class EngineApi(Protocol):
         """
 
     def renew(self, session: bytes, lease: int) -> bool:
-        """Gives `end_load`'s answer, but the lease goes on, with its full time again."""
+        """Gives `end_load`'s answer, but the lease goes on, with its full time again.
+
+        It gives back the window, so call it only once the whole stream has been read.
+        """
 
     def end_load(self, session: bytes, lease: int, host_s: float) -> bool:
         """True if the lease held until now, and so what was read under it is right.

@@ -181,7 +181,7 @@ class EngineService:
         max_idle_s = self._config.timeouts.pull_s / 2
         for lease_id, (stream, _) in list(self._streams.items()):
             with self._contents as store:
-                if self._contents.window.has_waiters and stream.idle_s > max_idle_s:
+                if stream.idle_s > max_idle_s and self._contents.window.has_waiters_besides(stream):
                     self._counters.add("expired_leases", store.release(lease_id))
                 is_good = store.renew(lease_id, 0)
             if not is_good:

@@ -25,6 +25,9 @@ from kvcluster.store.load_plan import Confirm, Fetch, PageNumbers, ranges_of
 from kvcluster.store.records import POOL, Location, Reservation
 from kvcluster.store.tiered_store import TieredStore
 
+_PREFETCH_BYTES = 256 << 20
+_SHARE_SPENT_WAITING = 0.25
+
 
 @dataclass
 class _Load:
@@ -32,7 +35,8 @@ class _Load:
     search: Search
     chain: Chain
     deadline: float
-    is_prefetch: bool
+    prefetch_tier: int | None = None
+    """Where a prefetch puts what it pulls."""
     landed: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     """Keeps what was pulled leased until the load's own lease covers it."""
     pulled_bytes: Counter[str] = field(default_factory=Counter)
@@ -76,7 +80,7 @@ class Loader:
         self, lease_id: LeaseId, reader: Reader, chain: Chain
     ) -> tuple[Held, Stream | None]:
         """Unless the hit is empty, the lease stays open, and the stream must be closed."""
-        load = self._new_load(lease_id, reader, chain, is_prefetch=False)
+        load = self._new_load(lease_id, reader, chain)
         search, num_slices = load.search, len(reader.tags)
         shared_blocks = search.plan.shared_blocks()
         declined = self._policy.apply(search, is_agreed=chain.is_agreed, with_ranks=True)
@@ -109,9 +113,15 @@ class Loader:
 
     def prefetch(self, reader: Reader, chain: Chain) -> int:
         """Brings the hit into the highest tier with room for it, and returns the bytes moved."""
-        load = self._new_load(self._mover.new_lease(), reader, chain, is_prefetch=True)
+        load = self._new_load(self._mover.new_lease(), reader, chain)
         self._policy.apply(load.search, is_agreed=True, with_ranks=True)
         try:
+            with self._contents as store:
+                self._lease_what_is_here(load)
+                lacking = load.search.plan.keys_of(load.search.plan.not_here(load.pages))
+                load.prefetch_tier = store.tier_with_room(store.bytes_of(lacking))
+            if load.prefetch_tier is None:  # a part would evict much, and may not be loadable
+                return 0
             self._secure(load)
             return load.pulled_bytes.total() + self._copy_up(load)
         finally:
@@ -122,12 +132,10 @@ class Loader:
         search.explore(self._contents, self._directory)
         return search
 
-    def _new_load(
-        self, lease_id: LeaseId, reader: Reader, chain: Chain, is_prefetch: bool
-    ) -> _Load:
+    def _new_load(self, lease_id: LeaseId, reader: Reader, chain: Chain) -> _Load:
         deadline = time.monotonic() + self._timeouts.pull_s
         search = self._explore(reader, chain.block_hashes, reader.num_own)
-        return _Load(lease_id, search, chain, deadline, is_prefetch)
+        return _Load(lease_id, search, chain, deadline)
 
     def _secure(self, load: _Load) -> None:
         search, plan = load.search, load.search.plan
@@ -164,14 +172,18 @@ class Loader:
 
     def _fetch(self, load: _Load, step: Fetch) -> None:
         """Pulls the pages that the store will keep. The rest stay leased for the stream."""
+        if load.prefetch_tier is not None:
+            step = self._next_piece(load, step)
         plan, keys = load.search.plan, load.search.plan.keys_of(step.pages)
-        with self._flights.lead(keys, load.deadline) as leads:
+        # A load that has long waited for another's pull, such as a prefetch, streams instead.
+        wait_until = load.deadline - self._timeouts.pull_s * (1 - _SHARE_SPENT_WAITING)
+        with self._flights.lead(keys, wait_until) as leads:
             with self._contents as store:
-                if not leads or store.has(keys[:1])[0]:  # another load may have brought them
-                    return
+                if store.has(keys[:1])[0] or (not leads and time.monotonic() < wait_until):
+                    return  # the other pull may have brought them
             granted = load.search.begin_read(step, load.boundary, load.deadline)
             try:
-                rest = self._keep(load, granted)
+                rest = self._keep(load, granted) if leads else granted
             except BaseException:
                 granted.read.close()
                 raise
@@ -180,6 +192,16 @@ class Loader:
         else:
             granted.read.close()
         plan.answered(step, np.isin(step.pages, rest.pages))
+
+    def _next_piece(self, load: _Load, step: Fetch) -> Fetch:
+        """A prefetch can be as large as a host tier. So it goes in pieces that each take a small
+        part of a deadline of their own, and loads can use a piece as soon as it has landed."""
+        pull_s, owner = self._timeouts.pull_s, load.search.shards[step.holder]
+        num_bytes = min(_PREFETCH_BYTES, self._remotes.speeds.link(owner).value * pull_s / 8)
+        sizes = list(map(self._contents.page_bytes, load.search.plan.keys_of(step.pages)))
+        count = max(int(np.searchsorted(np.cumsum(sizes), num_bytes, "right")), 1)
+        load.deadline = time.monotonic() + pull_s
+        return step._replace(pages=step.pages[:count])
 
     def _keep(self, load: _Load, granted: RemotePages) -> RemotePages:
         """Returns the pages that were not pulled into a tier."""
@@ -195,8 +217,8 @@ class Loader:
         def reserve(store: TieredStore, lease: LeaseId, protected: Container[int]) -> Reservation:
             if contents.is_draining or not contents.admits(chain.origin, chain.began_at):
                 return Reservation()
-            if load.is_prefetch:
-                return store.begin_prefetch(lease, keys, chain.origin, protected)
+            if (tier := load.prefetch_tier) is not None:
+                return store.begin_prefetch(lease, keys, chain.origin, tier, protected)
             return store.begin_pull(lease, keys, chain.origin, store.bytes_of(hit_keys))
 
         move = self._mover.move(read, wanted.positions.tolist(), reserve, load.deadline)
@@ -244,7 +266,9 @@ class Loader:
         def reserve(store: TieredStore, lease: LeaseId, protected: Container[int]) -> Reservation:
             if not (keys and contents.admits(chain.origin, chain.began_at) and is_valid()):
                 return Reservation()
-            return store.begin_prefetch(lease, keys, chain.origin, protected)
+            if store.tier_with_room(store.bytes_of(keys)) != POOL:
+                return Reservation()
+            return store.begin_prefetch(lease, keys, chain.origin, POOL, protected)
 
         source = OwnPages(contents.media, keys, list(lower.values()), is_valid)
         try:

@@ -43,10 +43,13 @@ class Peers:
         return self.find(peer, min(deadline, time.monotonic() + self._call_s))
 
     @contextlib.contextmanager
-    def attempt(self, peer: ShardRecord) -> Iterator[None]:
-        """Counts any failure of the block, and raises it as a `TransferError` with its reason."""
+    def attempt(self, peer: ShardRecord, *, is_promised: bool = False) -> Iterator[None]:
+        """Counts any failure of the block, and raises it as a `TransferError` with its reason.
+
+        A peer that has just failed is not tried, unless the block reads pages that it has leased.
+        """
         breaker = self._breaker(peer)
-        if not breaker.admits(self._call_s):
+        if not is_promised and not breaker.admits(self._call_s):
             raise TransferError(f"{peer.name} has just failed to answer", "peer")
         try:
             yield

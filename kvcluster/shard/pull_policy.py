@@ -165,13 +165,14 @@ class PullPolicy:
     def _read_and_discard(self, read: RemoteRead, deadline: float) -> None:
         window, page_bytes = self._contents.window, self._contents.page_bytes
         kinds = ((read.tier_of(at), page_bytes(read.keys[at])) for at in read.granted)
-        slot, is_stuck = window.acquire() or 0, False
+        slot, is_stuck = window.acquire(read), False
         try:
             for (_, size), positions in grouped(read.granted, kinds).items():
                 for some in cut(positions, window.slot_bytes // size):
                     read.read(some, Slots.packed(window.medium, slot, len(some), size), deadline)
         except DeviceStuckError:
-            is_stuck = True  # the device may yet write to the slot
+            is_stuck = True
+            window.retire()
             raise
         finally:
             window.release([] if is_stuck else [slot])

@@ -82,7 +82,7 @@ class RemoteRead:
     def read(self, positions: list[int], destination: Slots, deadline: float) -> str:
         remotes, num_bytes = self._remotes, destination.num_bytes
         try:
-            with self._timing(), remotes.peers.attempt(self.owner):
+            with self._timing(), remotes.peers.attempt(self.owner, is_promised=True):
                 name = self._read(positions, destination, deadline)
         except TransferError as error:
             if error.reason == "timeout":  # so the link is at most this fast

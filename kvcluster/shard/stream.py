@@ -10,7 +10,7 @@ waiting. The owners hold the pages' leases until then.
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -114,17 +114,18 @@ class Stream:
         self._unstarted = None
         for each in remote:
             block = each.pages // self._num_slices
-            self._queue(each.part(np.flatnonzero((block >= blocks.start) & (block < blocks.stop))))
+            wanted = np.flatnonzero((block >= blocks.start) & (block < blocks.stop))
+            self._queued += self._ranges_of(each.part(wanted))
         for _ in range(min(self._concurrency, len(self._queued))):
             threading.Thread(target=self._work, name="kvcluster-stream", daemon=True).start()
 
-    def _queue(self, remote: RemotePages) -> None:
+    def _ranges_of(self, remote: RemotePages) -> Iterator[RemotePages]:
         """Cuts the pages into ranges of one tier and one slice, each of which fits a slot."""
         tiers = map(remote.read.tier_of, remote.positions.tolist())
         kinds = zip(tiers, (remote.pages % self._num_slices).tolist(), strict=True)
         for some in grouped(range(len(remote.pages)), kinds).values():
             size = self._page_bytes(remote.read.keys[remote.positions[some[0]]])
-            self._queued += map(remote.part, cut(some, self._window.slot_bytes // size))
+            yield from map(remote.part, cut(some, self._window.slot_bytes // size))
 
     def _work(self) -> None:
         while job := self._take_job():
@@ -151,8 +152,7 @@ class Stream:
             return self._queued.popleft()
 
     def _fill_a_slot(self, job: RemotePages) -> None:
-        if (slot := self._window.acquire(lambda: self._failure is not None)) is None:
-            return
+        slot = self._window.acquire(self, lambda: self._failure is not None)
         positions, is_kept = job.positions.tolist(), False
         size = self._page_bytes(job.read.keys[positions[0]])
         slots = Slots.packed(self._window.medium, slot, len(positions), size)
@@ -164,7 +164,8 @@ class Stream:
                 if is_kept := not self._failure:
                     self._ready.append((slot, filled, transport, slots.num_bytes))
         except DeviceStuckError:
-            is_kept = True  # for good: the device may yet write to it
+            is_kept = True
+            self._window.retire()
             raise
         finally:
             if not is_kept:
@@ -190,4 +191,5 @@ class Stream:
                     each.read.close()
                 else:
                     self._reads.append(each.read)
-                    self._queue(each)
+                    # They go first, or their new lease could expire while they wait.
+                    self._queued = deque([*self._ranges_of(each), *self._queued])

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from kvcluster.errors import TransferError
 from kvcluster.memory.medium import Medium
 
 _ALIGNMENT = 256
@@ -27,31 +28,45 @@ class Window:
         self.slot_bytes = slot_bytes
         self._changed = threading.Condition()
         self._free = list(range(0, medium.num_bytes, slot_bytes))
-        self._queue: deque[object] = deque()
-
-    @property
-    def has_waiters(self) -> bool:
-        return bool(self._queue)
+        self._num_usable = len(self._free)
+        self._queue: deque[tuple[object, object]] = deque()
+        """Each waiter's own token, and the load that it waits for."""
 
     @property
     def used_bytes(self) -> int:
         return self.medium.num_bytes - len(self._free) * self.slot_bytes
 
-    def acquire(self, is_cancelled: Callable[[], bool] = lambda: False) -> int | None:
-        """Waits for a slot and returns its offset, or None once `is_cancelled`."""
-        turn = object()
+    def has_waiters_besides(self, load: object) -> bool:
+        with self._changed:
+            return any(each is not load for _, each in self._queue)
+
+    def acquire(self, load: object, is_cancelled: Callable[[], bool] = lambda: False) -> int:
+        """Waits for a slot and returns its offset. Raises `TransferError` once `is_cancelled`, or
+        if every slot has been retired."""
+        turn = object(), load
+
+        def must_give_up() -> bool:
+            return is_cancelled() or not self._num_usable
+
         with self._changed:
             self._queue.append(turn)
             self._changed.wait_for(
-                lambda: is_cancelled() or (self._free and self._queue[0] is turn)
+                lambda: must_give_up() or (self._free and self._queue[0] is turn)
             )
             self._queue.remove(turn)
             self._changed.notify_all()
-            # The slot that was freed last is the likeliest to be in the processor's cache.
-            return None if is_cancelled() else self._free.pop()
+            if must_give_up():
+                raise TransferError("the window has no slot for this load", "stuck")
+            return self._free.pop()  # the last one freed is the likeliest to be in a CPU's cache
 
     def release(self, offsets: list[int]) -> None:
         """Frees slots. It also has every waiter check whether it is cancelled."""
         with self._changed:
             self._free += offsets
+            self._changed.notify_all()
+
+    def retire(self) -> None:
+        """The caller will never release its slot, since a stuck device may yet write to it."""
+        with self._changed:
+            self._num_usable -= 1
             self._changed.notify_all()

@@ -22,7 +22,7 @@ from kvcluster.store.leases import Lease, LeaseId, Leases
 from kvcluster.store.records import POOL, Event, Location, Origin, Page, Reservation, TierUse
 from kvcluster.store.spilling import Spill, Spills
 from kvcluster.store.tier import Evictable, Tier
-from kvcluster.store.writes import WritePlan, last_stop, pages_to_offload, plan_write
+from kvcluster.store.writes import last_stop, pages_to_offload, plan_write
 
 
 class WouldLosePagesError(Exception):
@@ -139,17 +139,43 @@ class TieredStore:
         A chain that does not fit is cut at one, so it evicts nothing for pages that no load could
         use. Rather than lose pages from a `protected` tier, it raises `WouldLosePagesError`.
         """
-        return self._begin_chain("save", lease_id, keys, origin, stops, protected)
+        lease, found = self._open("save", lease_id, keys)
+        plan = plan_write(self._tiers, keys, found, stops)
+        # A chain that takes several tiers would push out what was offloaded for its sake.
+        protected = protected if plan.is_whole else ()
+        self._carry_out(plan.positions, lease_id, keys, origin, found, protected)
+        # Leased pages can fragment a tier, which then has less room than the plan counted on.
+        for tier in self._tiers[1:] if _num_leading(found) < len(keys) else ():
+            planned = sorted(at for positions in plan.positions.values() for at in positions)
+            left = [at for at in planned if not any(copies[at] for copies in found)]
+            self._reserve(lease_id, tier, keys, left, origin, found, None)
+        if (num_pages := _num_leading(found)) < len(keys):
+            num_pages = last_stop(stops, num_pages)
+            for tier, pages in zip(self._tiers, found, strict=True):
+                tier.let_go(list(filter(None, pages[num_pages:])))
+                del pages[num_pages:]
+        lease.chain = keys[:num_pages]
+        lease.num_found = min([num_pages, *(at[0] for at in plan.positions.values() if at)])
+        return self._reservation(lease_id, found)
+
+    def tier_with_room(self, num_bytes: int) -> int | None:
+        """Returns the highest tier that could take so much by evicting its unleased pages."""
+        return next((tier.number for tier in self._tiers if num_bytes <= tier.room_bytes), None)
 
     def begin_prefetch(
         self,
         lease_id: LeaseId,
         keys: Sequence[bytes],
         origin: Origin,
+        tier: int,
         protected: Container[int] = (),
     ) -> Reservation:
-        """As `begin_save`, but the eviction policy does not take it for a request."""
-        return self._begin_chain("pull", lease_id, keys, origin, None, protected)
+        """Reserves room in that tier for the pages that it lacks. The eviction policy does not
+        take them for a request."""
+        _, found = self._open("pull", lease_id, keys)
+        absent = [at for at, page in enumerate(found[tier]) if page is None]
+        self._carry_out({tier: absent}, lease_id, keys, origin, found, protected)
+        return self._reservation(lease_id, found)
 
     def begin_pull(
         self, lease_id: LeaseId, keys: Sequence[bytes], origin: Origin, hit_bytes: int
@@ -159,11 +185,10 @@ class TieredStore:
         It keeps them only if all `hit_bytes` that the load lacks fit the pool, without losing a
         page that is on its way to the next tier. Otherwise it reserves nothing.
         """
-        if hit_bytes > self._tiers[POOL].room_bytes:
+        if self.tier_with_room(hit_bytes) != POOL:
             return Reservation()
-        protected = range(self.num_tiers - 1)
         try:
-            return self._begin_chain("pull", lease_id, keys, origin, [len(keys)], protected)
+            return self.begin_prefetch(lease_id, keys, origin, POOL, range(self.num_tiers - 1))
         except WouldLosePagesError:
             return Reservation()
 
@@ -209,7 +234,7 @@ class TieredStore:
         _, found = self._open("offload", lease_id, offload.keys, [lower])
         absent = [at for at, page in enumerate(found[lower.number]) if page is None]
         if offload.due_at == math.inf:
-            plan = WritePlan({lower.number: absent}, is_whole=True)
+            plan = {lower.number: absent}
             self._carry_out(plan, lease_id, offload.keys, offload.origins, found, protected)
         else:
             evictable = _colder_than(offload.due_at)
@@ -276,29 +301,6 @@ class TieredStore:
             tier.invalidate(doomed)
         return len(dropped)
 
-    def _begin_chain(
-        self,
-        kind: Literal["save", "pull"],
-        lease_id: LeaseId,
-        keys: Sequence[bytes],
-        origin: Origin,
-        stops: Sequence[int] | None,
-        protected: Container[int],
-    ) -> Reservation:
-        lease, found = self._open(kind, lease_id, keys)
-        plan = plan_write(self._tiers, keys, found, stops)
-        # A chain that takes several tiers would push out what was offloaded for its sake.
-        self._carry_out(plan, lease_id, keys, origin, found, protected if plan.is_whole else ())
-        # Leased pages can fragment a tier, which then has less room than the plan counted on.
-        if (num_pages := _num_leading(found)) < len(keys):
-            num_pages = last_stop(stops, num_pages)
-            for tier, pages in zip(self._tiers, found, strict=True):
-                tier.let_go(list(filter(None, pages[num_pages:])))
-                del pages[num_pages:]
-        lease.chain = keys[:num_pages]
-        lease.num_found = min([num_pages, *(at[0] for at in plan.positions.values() if at)])
-        return self._reservation(lease_id, found)
-
     def _open(
         self,
         kind: Literal["save", "pull", "spill", "offload"],
@@ -320,14 +322,14 @@ class TieredStore:
 
     def _carry_out(
         self,
-        plan: WritePlan,
+        plan: Mapping[int, list[int]],
         lease_id: LeaseId,
         keys: Sequence[bytes],
         origin: Origin | Mapping[bytes, Origin],
         found: list[list[Page | None]],
         protected: Container[int],
     ) -> None:
-        for number, positions in plan.positions.items():
+        for number, positions in plan.items():
             tier = self._tiers[number]
             evictable = self._has_other_copy(tier) if number in protected else None
             self._reserve(lease_id, tier, keys, positions, origin, found, evictable)
@@ -374,7 +376,7 @@ class TieredStore:
             new = {at: page for at, page in enumerate(copies) if page and not page.committed}
             locations.update(zip(new, tier.locations(list(new.values())), strict=True))
         if not locations:
-            self.commit(lease_id)  # all that it found is wanted here, and so not spare
+            self.commit(lease_id)  # with nothing to write, this only refreshes the pages found
             self.release(lease_id)
         return Reservation(locations, _num_leading(found))
 

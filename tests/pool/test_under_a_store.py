@@ -44,3 +44,15 @@ def test_saves_and_loads_in_several_bands_keep_every_page_exact(seed):
         check_store(store)
     assert store.use()[0].num_evictions > 0
     assert pool.allocator.moved_bytes > 0
+
+
+def test_what_a_fragmented_pool_cannot_place_goes_to_the_next_tier():
+    pool, host = Pool([8, 64], 4 * 64), Pool([8, 64], 16 * 64)
+    store, origin = TieredStore([pool.allocator, host.allocator], Clock()), Origin(b"namespace")
+    small = [b"\0%d" % number for number in range(pool.allocator.free_bytes // 8)]
+    store.begin_save(writing := LeaseId(b"engine", 0), small, origin)
+    store.commit(writing), store.release(writing)
+    store.begin_read(LeaseId(b"pin", 0), small[::8], ttl_s=1)  # one in the way of each large page
+    reservation = store.begin_save(writing, [b"\0attention", b"\1state"], origin, stops=[2])
+    assert [at.tier for at in reservation.locations.values()] == [0, 1]
+    check_store(store)

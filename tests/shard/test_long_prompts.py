@@ -1,6 +1,7 @@
 """No hit and no save is limited by the pool's size."""
 
 import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +9,10 @@ import pytest
 from kvcluster import PagedKV, Rank
 from kvcluster.client.adapters import ClusterControls
 from kvcluster.copy import engine_copy
+from kvcluster.errors import DeviceStuckError, UnavailableError
+from kvcluster.shard import loader
 from kvcluster.store.invalidation import Selector, name_digest
+from kvcluster.transport.tcp.client import TcpTransport
 from tests.builders import (
     BLOCK,
     TINY_PAGE_BYTES,
@@ -209,3 +213,74 @@ def test_an_owners_lease_that_has_expired_is_taken_again(streaming):
         leases.end(*leases._tickets)
         assert hit.read(loaded := hit.empty_kv()) == 1024
     assert kv_bytes(loaded, 1024) == kv_bytes(kv, 1024)
+
+
+def test_a_read_that_was_interrupted_cannot_be_taken_up_again(streaming, monkeypatch):
+    _, b, _, (request, _) = streaming
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    during_the_first_copy(monkeypatch, interrupt)
+    with b.hold(request) as hit:
+        with pytest.raises(KeyboardInterrupt):
+            hit.read(hit.empty_kv())
+        assert hit.read(hit.empty_kv()) == 0
+
+
+def test_a_held_hit_outlasts_a_failed_lookup_at_its_owner(streaming):
+    shards, b, _, (request, _) = streaming
+
+    def time_out(*_):
+        raise UnavailableError("it did not answer in time")
+
+    with b.hold(request) as hit:
+        shards.before_peer_call = time_out
+        assert ClusterControls(shards).confirm(request, "b", "v1", 2000) == 0
+        assert hit.read(hit.empty_kv()) == 1024
+
+
+def test_a_window_whose_slots_are_all_stuck_gives_misses_and_no_hang(redis_server, monkeypatch):
+    def stick(*_):
+        raise DeviceStuckError("the device did not stop", "stuck")
+
+    with starting(redis_server.url) as start:
+        shards = start(pool_bytes=room_for(2), host_bytes=room_for(16))
+        prompt, b = saved_prompt(shards.attach("a", node=0), 8), shards.attach("b", node=1)
+        with monkeypatch.context() as patch:
+            patch.setattr(TcpTransport, "read", stick)
+            assert [checked_load(b, *prompt) for _ in range(4)] == [0] * 4
+        assert (checked_load(b, *prompt), b.stats()["failed_pulls.stuck"]) == (0, 5)
+
+
+def test_a_load_does_not_wait_out_its_deadline_behind_a_prefetch(start, monkeypatch):
+    timeouts = {"pull_s": 6, "lease_s": 120}
+    shards = start(pool_bytes=room_for(8), host_bytes=room_for(80), timeouts=timeouts)
+    (request, kv), b = saved_prompt(shards.attach("a", node=0), 64), shards.attach("b", node=1)
+    monkeypatch.setattr(loader, "_PREFETCH_BYTES", 16 * TINY_PAGE_BYTES)
+    pieces, resume, read = [], threading.Event(), TcpTransport.read
+
+    def stall_the_third_piece(transport, transfer):
+        if threading.current_thread().name.startswith("kvcluster-prefetch"):
+            pieces.append(len(transfer.pages))
+            assert len(pieces) != 3 or resume.wait(60)
+        return read(transport, transfer)
+
+    monkeypatch.setattr(TcpTransport, "read", stall_the_third_piece)
+    shards.prefetch(request, "b")
+    eventually(lambda: len(pieces) == 3)
+    assert (checked_load(b, request, kv), pieces) == (1024, [16] * 3)
+    assert b.stats()["pulled_bytes.host"] == b.stats()["pulled_bytes.tcp"] == 32 * TINY_PAGE_BYTES
+    resume.set()
+
+
+def test_a_prefetch_that_no_tier_has_room_for_evicts_nothing(start):
+    shards = start(model=HYBRID, pool_bytes=room_for(8), host_bytes=room_for(60))
+    a, b = shards.attach("a", node=0), shards.attach("b", node=1)
+    long, busy = hybrid_prompt(a, 55 * BLOCK)[0], hybrid_prompt(b, 20 * BLOCK)[0]
+    hybrid_prompt(b, 20 * BLOCK)
+    with b.hold(busy):
+        shards.prefetch(long, "b")
+        eventually(lambda: shards.counters(1).get("prefetches"))
+    assert [tier.num_evictions for tier in shards.tiers(1)] == [0, 0]
+    assert "prefetched_bytes" not in shards.counters(1)
