@@ -15,7 +15,7 @@ from benchmarks import peers, transfer_peers, transfer_tiers
 from benchmarks.bare_links import bare_nccl, raw_tcp
 from benchmarks.paged_engine import NEEDS_GPU, Engine, Prompt, contiguous_copy, has_gpu
 from benchmarks.peers import LMCACHE, MOONCAKE
-from benchmarks.race import Figure, Rounds, race, rested
+from benchmarks.race import Contender, Figure, Rounds, race, rested
 from benchmarks.report import Report
 from benchmarks.shapes import BLOCK_SIZE, LLAMA_8B, SMALL, Shape, model_of
 from kvcluster import Cluster, Request
