@@ -51,6 +51,9 @@ def copy_pages(
             gpu_copy.copy_device_pages(memory, stream, strided, offsets, blocks, to_pool, page)
         else:
             gpu_copy.copy_host_pages(memory, gpu, stream, strided, offsets, blocks, to_pool, page)
+    elif isinstance(memory, HostBuffer) and host_copy.is_compiled():
+        strided = list(map(strided_bytes, planes))
+        host_copy.copy_strided(memory.array, strided, offsets, blocks, to_pool, page)
     elif isinstance(memory, HostBuffer):
         arrays = [plane.view(torch.uint8).numpy() for plane in planes]
         host_copy.copy_pages(memory.array, arrays, offsets, blocks, to_pool, page)

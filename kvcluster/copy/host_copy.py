@@ -49,12 +49,28 @@ def copy_pages(
 ) -> None:
     """`planes` are `(blocks, tokens, heads, bytes)`. Block `blocks[i]` goes with `offsets[i]`."""
     strided = [_strided(plane) for plane in planes]
-    pages = page_table(offsets, blocks)
-    _require_within(len(pool), strided, page, pages)
     if _compiled:
-        _run(_compiled, pool, strided, page.starts, pages, to_pool)
+        copy_strided(pool, strided, offsets, blocks, to_pool, page)
     else:
+        pages = page_table(offsets, blocks)
+        _require_within(len(pool), strided, page, pages)
         numpy_copy.copy_pages(pool, planes, pages, to_pool, page)
+
+
+def copy_strided(
+    pool: Bytes,
+    planes: Sequence[StridedBytes],
+    offsets: Sequence[int],
+    blocks: Sequence[int],
+    to_pool: bool,
+    page: PageShape,
+) -> None:
+    """As `copy_pages`, if `is_compiled`. It needs no array for each plane, which a stream would
+    otherwise make again for every range."""
+    assert _compiled is not None
+    pages = page_table(offsets, blocks)
+    _require_within(len(pool), planes, page, pages)
+    _run(_compiled, pool, planes, page.starts, pages, to_pool)
 
 
 def copy_slots(
