@@ -15,7 +15,7 @@ from kvcluster.errors import PoolError
 from kvcluster.memory.extents import PageShape, joint_runs
 
 _STREAMED_BYTES = 2 << 20  # a smaller copy is better left in the cache, for its reader
-_THREAD_BYTES = 4 << 20  # which pays for starting one
+_THREAD_BYTES = 1 << 20  # a range that lands in new tensors is mostly page faults, which scale
 _MAX_THREADS = 4
 
 
