@@ -94,13 +94,13 @@ def fail_one_copy(llm, kind, after=0):
     """Of a load, for pages of this kind."""
     run, left = Copy.run, [after]
 
-    def failing(self, memory, *, to_pool):
+    def failing(self, *arguments, to_pool):
         if not to_pool and self.part.kind == kind:
             left[0] -= 1
             if left[0] < 0:
                 Copy.run = run
                 raise OSError("the copy failed")
-        run(self, memory, to_pool=to_pool)
+        run(self, *arguments, to_pool=to_pool)
 
     Copy.run = failing
 
