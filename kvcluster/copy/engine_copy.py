@@ -7,6 +7,7 @@ import torch
 
 from kvcluster.copy import gpu_copy, host_copy, torch_cuda
 from kvcluster.copy.planes import StridedBytes, plane_extents
+from kvcluster.errors import PoolError
 from kvcluster.memory.device import DeviceMemory
 from kvcluster.memory.extents import PageShape
 from kvcluster.memory.host import HostBuffer
@@ -52,6 +53,8 @@ def copy_pages(
         else:
             gpu_copy.copy_host_pages(memory, gpu, stream, strided, offsets, blocks, to_pool, page)
     elif isinstance(memory, HostBuffer) and host_copy.is_compiled():
+        if not all(plane.is_cpu and plane.data_ptr() for plane in planes):
+            raise PoolError("a tensor has no bytes in host memory")
         strided = list(map(strided_bytes, planes))
         host_copy.copy_strided(memory.array, strided, offsets, blocks, to_pool, page)
     elif isinstance(memory, HostBuffer):
