@@ -52,14 +52,8 @@ def copy_pages(
             gpu_copy.copy_device_pages(memory, stream, strided, offsets, blocks, to_pool, page)
         else:
             gpu_copy.copy_host_pages(memory, gpu, stream, strided, offsets, blocks, to_pool, page)
-    elif isinstance(memory, HostBuffer) and host_copy.is_compiled():
-        if not all(plane.is_cpu and plane.data_ptr() for plane in planes):
-            raise PoolError("a tensor has no bytes in host memory")
-        strided = list(map(strided_bytes, planes))
-        host_copy.copy_strided(memory.array, strided, offsets, blocks, to_pool, page)
     elif isinstance(memory, HostBuffer):
-        arrays = [plane.view(torch.uint8).numpy() for plane in planes]
-        host_copy.copy_pages(memory.array, arrays, offsets, blocks, to_pool, page)
+        _copy_on_host(memory, planes, offsets, blocks, to_pool, page)
 
 
 def strided_bytes(plane: torch.Tensor) -> StridedBytes:
@@ -71,6 +65,24 @@ def strided_bytes(plane: torch.Tensor) -> StridedBytes:
         (blocks, tokens, heads, width * size),
         (block_stride * size, token_stride * size, head_stride * size),
     )
+
+
+def _copy_on_host(
+    memory: HostBuffer,
+    planes: Sequence[torch.Tensor],
+    offsets: Sequence[int],
+    blocks: Sequence[int],
+    to_pool: bool,
+    page: PageShape,
+) -> None:
+    if not all(plane.is_cpu and plane.data_ptr() for plane in planes):
+        raise PoolError("a tensor has no bytes in host memory")
+    if host_copy.is_compiled():
+        strided = list(map(strided_bytes, planes))
+        host_copy.copy_strided(memory.array, strided, offsets, blocks, to_pool, page)
+    else:
+        arrays = [plane.view(torch.uint8).numpy() for plane in planes]
+        host_copy.copy_pages(memory.array, arrays, offsets, blocks, to_pool, page)
 
 
 def _copy_relayed(
