@@ -8,7 +8,7 @@ import torch
 
 from kvcluster.client.session import Session
 from kvcluster.copy import engine_copy
-from kvcluster.errors import KVClusterError, MismatchError, one_line
+from kvcluster.errors import KVClusterError, MismatchError, PoolError, one_line
 from kvcluster.memory.extents import PageShape
 from kvcluster.metrics.counters import Counters
 from kvcluster.pool.parts import Part, RankLayout
@@ -25,7 +25,7 @@ class RankContext:
     counters: Counters
 
     def count_failure(self, what: str, error: Exception) -> None:
-        if isinstance(error, KVClusterError) and not isinstance(error, MismatchError):
+        if isinstance(error, KVClusterError) and not isinstance(error, MismatchError | PoolError):
             self.counters.add(f"{what}.shard")  # the session keeper logs an outage, once
         else:
             self.counters.add(f"{what}.copy")
