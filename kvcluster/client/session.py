@@ -12,7 +12,7 @@ from msgspec import msgpack
 
 from kvcluster.background import Loop
 from kvcluster.errors import ConfigError, KVClusterError, PoolError, UnavailableError
-from kvcluster.memory.gpus import visible_gpus
+from kvcluster.memory.gpus import visible_ordinal
 from kvcluster.memory.host import HostMemory
 from kvcluster.memory.mapping import MediaConnection, Shareable
 from kvcluster.memory.page_locks import prepare_in_background
@@ -105,8 +105,7 @@ class Session:
     def _prepare_host_tier(self) -> None:
         """This waits for the first request, since page-locking could upset an engine that is
         still capturing its CUDA graphs."""
-        gpu = self._shard.placement.gpu
-        ordinal = visible_gpus().index(gpu) if gpu in visible_gpus() else None
+        ordinal = visible_ordinal(self._shard.placement.gpu)
         for number, medium in self.media.items():
             if number not in (POOL, WINDOW) and isinstance(medium, HostMemory):
                 prepare_in_background(medium, ordinal)

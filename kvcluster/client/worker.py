@@ -19,7 +19,7 @@ from kvcluster.copy.paged import EngineKV, Layers, PagedKV, empty_layers
 from kvcluster.errors import KVClusterError, MismatchError, RequestHashError
 from kvcluster.keys.hasher import BlockHasher, BlockHashes
 from kvcluster.keys.request import Request
-from kvcluster.memory.gpus import visible_gpus
+from kvcluster.memory.gpus import visible_ordinal
 from kvcluster.metrics.counters import Counters
 from kvcluster.pool.parts import RankLayout
 from kvcluster.protocol.engine import Chain, Held
@@ -50,11 +50,7 @@ class Worker:
         self._namespace = self._profile.namespace
         self._digest = self._namespace.digest()
         self._span = self._namespace.block_size
-        gpu = (
-            visible_gpus().index(shard.placement.gpu)
-            if shard.placement.gpu in visible_gpus()
-            else None
-        )
+        gpu = visible_ordinal(shard.placement.gpu)
         self._context = RankContext(
             layout=self._layout, span=self._span, gpu=gpu, counters=self._counters
         )

@@ -10,7 +10,7 @@ from kvcluster.config.sizes import format_size
 from kvcluster.errors import PoolError, one_line
 from kvcluster.memory.cuda import import_cupy, on_gpu, queue_copies
 from kvcluster.memory.extents import Extent
-from kvcluster.memory.gpus import visible_gpus
+from kvcluster.memory.gpus import visible_ordinal
 
 
 def require_fit(pool_bytes: int, transfer_bytes: int, free_bytes: int, gpu: str) -> None:
@@ -23,9 +23,9 @@ def require_fit(pool_bytes: int, transfer_bytes: int, free_bytes: int, gpu: str)
 
 
 def ordinal_of(gpu: str) -> int:
-    if gpu not in visible_gpus():
+    if (ordinal := visible_ordinal(gpu)) is None:
         raise PoolError(f"cannot map the pool: {gpu} is not visible here; see CUDA_VISIBLE_DEVICES")
-    return visible_gpus().index(gpu)
+    return ordinal
 
 
 def free_bytes_on(ordinal: int) -> int:

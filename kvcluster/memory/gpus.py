@@ -24,3 +24,8 @@ def visible_gpus() -> tuple[str, ...]:
             return ()
         uuids.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
     return tuple(uuids)
+
+
+def visible_ordinal(gpu: str | None) -> int | None:
+    """Returns this process's number for that GPU, or None if it cannot see it."""
+    return visible_gpus().index(gpu) if gpu in visible_gpus() else None

@@ -99,7 +99,6 @@ class TierUse:
     capacity_bytes: int = 0
     used_bytes: int = 0
     spare_bytes: int = 0
-    leased_bytes: int = 0
     num_pages: int = 0
     num_leases: int = 0
     num_evictions: int = 0

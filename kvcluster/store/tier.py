@@ -178,7 +178,6 @@ class Tier:
             capacity_bytes=self.capacity_bytes,
             used_bytes=self.allocator.used_bytes,
             spare_bytes=self.spare_bytes,
-            leased_bytes=self.allocator.used_bytes - self.unleased_bytes,
             num_pages=len(self.pages),
             num_leases=num_leases,
             num_evictions=self._num_evictions,
