@@ -1,5 +1,5 @@
 # The image of the Helm chart. To add kvcluster to an engine's own image:
-#   docker build --build-arg BASE=vllm/vllm-openai:v0.32.0 -t kvcluster-vllm:0.1.0 .
+#   docker build --build-arg BASE=vllm/vllm-openai:v0.36.0 -t kvcluster-vllm:0.1.0 .
 # A base needs bash, and Python 3.11 or newer as python3, with pip.
 ARG BASE=python:3.11-slim
 FROM ${BASE}

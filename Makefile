@@ -2,6 +2,8 @@
 BIN := .venv/bin
 BENCHMARKS := transfer lookup keys pool bookkeeping vllm gpu step-cache blend
 RESULTS := build/bench
+VLLM := 0.36
+VLLM_TESTS := -m pytest --timeout=900
 
 .PHONY: help setup demo test test-slow setup-vllm test-vllm gpu-check setup-peers bench lint format
 
@@ -35,8 +37,13 @@ test-slow: setup
 setup-vllm: setup
 	@scripts/setup-vllm.sh >&2
 
+# The whole suite on the newest release, and a subset on two earlier ones. ARGS runs on VLLM alone.
 test-vllm: setup-vllm
-	PATH="$$PATH:$(CURDIR)/$(BIN)" scripts/offline.sh .venv-vllm/bin/python -m pytest --timeout=900 $(or $(ARGS),tests/vllm_engine)
+	scripts/with-vllm.sh $(VLLM) $(VLLM_TESTS) $(or $(ARGS),tests/vllm_engine)
+ifndef ARGS
+	scripts/with-vllm.sh 0.34 $(VLLM_TESTS) -m every_release tests/vllm_engine
+	scripts/with-vllm.sh 0.32 $(VLLM_TESTS) -m every_release tests/vllm_engine
+endif
 
 gpu-check: setup
 	$(BIN)/python -m benchmarks gpu-check $(ARGS)

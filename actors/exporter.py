@@ -19,14 +19,20 @@ class Exporter:
         self._labels = labels
         self._instruments = {metric: self._instrument(metric) for metric in exported}
         self._totals: dict[Series, int] = {}
+        self._gauges: set[Series] = set()
         for metric in self._instruments:
             if metric.kind == "counter":
                 values = [(each,) for each in metric.expected] if metric.labels else [()]
                 self.export({(metric, each): 0 for each in values})
 
     def export(self, values: Mapping[Series, int]) -> None:
-        """Takes each counter's total so far, and each gauge's value."""
-        for series, value in values.items():
+        """Takes each counter's total so far, and each gauge's value. A series of one of those
+        gauges that is no longer given, as for a model that has gone, falls to 0."""
+        gauges = {series for series in values if series[0].kind == "gauge"}
+        given = {metric for metric, _ in gauges}
+        gone = {series: 0 for series in self._gauges - gauges if series[0] in given}
+        self._gauges |= gauges
+        for series, value in {**gone, **values}.items():
             instrument, tags = self._instruments[series[0]], self._tags(series)
             if series[0].kind == "gauge":
                 instrument.set(value, tags)

@@ -9,8 +9,9 @@ from functools import cached_property
 
 from kvcluster.background import Loop
 from kvcluster.metrics import catalogue
-from kvcluster.shard.metrics import describe_ranks, metric_values, status_line
+from kvcluster.shard.metrics import describe_ranks, metric_values, status_line, tenant_values
 from kvcluster.shard.shard import Shard
+from kvcluster.shard.tenants import ExportedTenants
 from kvcluster_actors.exporter import Exporter
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class ShardMonitor:
         self._deployment = deployment
         self._shard = shard
         self._actor = actor
+        self._tenants = ExportedTenants()
         self._log = _StatusLog()
         self._loop = Loop("monitor", self._show, _EXPORT_S)
         self._loop.start()
@@ -56,7 +58,9 @@ class ShardMonitor:
         values = (
             metric_values(record.stats, len(record.ranks)) | self._shard.engine_counts.snapshot()
         )
-        self._exporter.export(values)
+        self._exporter.export(
+            values | tenant_values(record.stats, self._shard.tenants(), self._tenants)
+        )
         for transport, seconds in self._shard.take_transfer_times():
             self._exporter.observe((catalogue.TRANSFER_SECONDS, (transport,)), seconds)
         title = f"{self._actor!r}: {describe_ranks(record.ranks)}"

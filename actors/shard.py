@@ -18,9 +18,9 @@ from kvcluster.protocol.records import Geometry, Placement, ShardRecord
 from kvcluster.rpc.calls import proxy
 from kvcluster.shard.shard import Shard
 from kvcluster.store.invalidation import Fences, Selector
-from kvcluster_actors.calls import call, call_peer, find_actor
+from kvcluster_actors.calls import call_peer, find_actor
 from kvcluster_actors.monitors import ShardMonitor
-from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
+from kvcluster_actors.names import namespace_of
 from kvcluster_actors.release import Release
 
 _LIBC = ctypes.CDLL(None)
@@ -65,7 +65,6 @@ class ShardActor:
                     host,
                     self._control,
                     self._find_peer,
-                    self._agree,
                     self._fences,
                 )
                 self._monitor = ShardMonitor(self._config.name, self._shard, self)
@@ -107,12 +106,6 @@ class ShardActor:
             actor = find_actor(shard.placement.actor_name, namespace, deadline)
             found = self._peers[shard.name] = shard.incarnation, actor
         return proxy(PeerApi, partial(call_peer, found[1], deadline))
-
-    def _agree(self, proposed: Geometry) -> Geometry:
-        deadline = time.monotonic() + self._config.timeouts.pull_s
-        supervisor = find_actor(SUPERVISOR_NAME, namespace_of(self._config.name), deadline)
-        chosen: Geometry = call(supervisor, deadline, "agree", proposed)
-        return chosen
 
 
 def _calm_collector() -> None:

@@ -1,7 +1,6 @@
 """The supervisor actor: places a deployment's shards, and keeps them started."""
 
 import logging
-import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +9,11 @@ import ray
 from kvcluster.background import Loop
 from kvcluster.config.schema import Config
 from kvcluster.errors import KVClusterError, UnavailableError, one_line
-from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.protocol.control import ControlApi
 from kvcluster.protocol.records import Geometry, Placement
 from kvcluster.protocol.version import PROTOCOL_VERSION
 from kvcluster.rpc.calls import serve
 from kvcluster.rpc.sockets import Acceptor
-from kvcluster.shard.media import host_geometry
 from kvcluster.shard.placement import Node, number_nodes, place, select_nodes
 from kvcluster.store.invalidation import Selector
 from kvcluster_actors.calls import find_actor, result
@@ -53,13 +50,11 @@ class Supervisor:
         self._control_server: Acceptor | None = None
         self._on_gpus = on_gpus
         self._namespace = namespace_of(config.name)
-        self._lock = threading.Lock()
         self._gpus: dict[str, list[str]] = {}
         self._checks: dict[str, Any] = {}  # each shard's unanswered call
         self._watchdog = Watchdog(config.timeouts)
         self._monitor = SupervisorMonitor(config.name)
         self._progress = DeployProgress({"the supervisor": "starting"}, {})
-        self._heard_from_all = threading.Event()
         self._loop = Loop("watch", self._watch, config.timeouts.heartbeat_s)
         self._loop.start(at_once=True)
 
@@ -80,19 +75,6 @@ class Supervisor:
 
     def progress(self) -> DeployProgress:
         return self._progress
-
-    def agree(self, proposed: Geometry) -> Geometry:
-        """The deployment's geometry, which is the first one proposed."""
-        # After a restart, a shard may hold a geometry that we have not heard of yet.
-        if not (self._geometry or self._heard_from_all.wait(self._config.timeouts.call_s)):
-            raise UnavailableError("the supervisor has not heard from every shard yet")
-        with self._lock:
-            if self._geometry is None:
-                PoolGeometry.within(proposed.layout, self._config.pool.size)
-                if host_bytes := self._config.pool.host_size:
-                    host_geometry(proposed.layout, host_bytes)
-                self._geometry = proposed
-            return self._geometry
 
     def stop(self) -> None:
         """From now on it creates and starts no shard."""
@@ -167,7 +149,7 @@ class Supervisor:
             if placement.actor_name not in self._checks:
                 self._checks[placement.actor_name] = actor.ensure_started.remote(self._geometry)
         calls = [self._checks[placement.actor_name] for placement in actors]
-        answered, silent = (
+        answered, _ = (
             ray.wait(calls, num_returns=len(calls), timeout=self._config.timeouts.heartbeat_s)
             if calls
             else ([], [])
@@ -190,12 +172,9 @@ class Supervisor:
                 continue
             self._watchdog.end(placement.actor_name, answered=True)
             self._monitor.hear(placement.actor_name, placement.name, state.incarnation)
-            with self._lock:
-                self._geometry = self._geometry or state.geometry
+            self._geometry = self._geometry or state.geometry
             if state.index_failure:
                 progress.waiting[placement.name] = state.index_failure
-        if not silent:
-            self._heard_from_all.set()
 
 
 def _note(progress: DeployProgress, name: str, error: KVClusterError) -> None:

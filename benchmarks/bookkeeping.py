@@ -53,7 +53,7 @@ def bytes_per_page(url: str, num_pages: int, num_blocks: int) -> list[float]:
     geometry: Any = resolve_geometry(config, model)
     placement = Placement(node=0, node_id="0" * 8, slot=0, gpu=None)
     with contextlib.ExitStack() as stack:
-        shard = Shard(config, placement, "127.0.0.1", "", _no_peer, lambda _: geometry)
+        shard = Shard(config, placement, "127.0.0.1", "", _no_peer)
         stack.callback(shard.close)
         tracemalloc.start()
         stack.callback(tracemalloc.stop)

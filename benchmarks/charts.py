@@ -61,8 +61,8 @@ CHARTS = {
             {"vLLM's own cache": "hit_own_cache", **_connectors("hit")},
         ),
         Panel(
-            "A batch with no reuse; lower is better",
-            {"no connector": "no_reuse_none", **_connectors("no_reuse")},
+            "CPU time during a request with no reuse; lower is better",
+            _connectors("cpu_all"),
         ),
     ],
 }

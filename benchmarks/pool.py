@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from benchmarks.pool_layouts import EIGHT_MODELS, TWO_MODELS, Shard
 from benchmarks.pool_traffic import (
     BLOCK_SIZE,
     NUM_LEASES,
@@ -32,6 +33,7 @@ _PROMPTS_PER_ROUND = 12
 def run(size: str, max_pages: int, rounds: int) -> Report:
     report = Report({"pool": size, "block_size": BLOCK_SIZE, "requests_in_flight": NUM_LEASES})
     _measure_utilisation(report, parse_size(size))
+    _measure_layouts(report, parse_size(size))
     _measure_cost(report, [max_pages // 100, max_pages // 10, max_pages], rounds)
     return report
 
@@ -64,6 +66,20 @@ def _measure_utilisation(report: Report, total_bytes: int) -> None:
         ("bytes_moved_with_float", with_float.moved_per_saved, "per byte saved"),
     ):
         report.figures[name] = Figure.of([value], unit)
+
+
+def _measure_layouts(report: Report, pool_bytes: int) -> None:
+    """The utilisation is that of the emptier of the pool and the host tier."""
+    cases = {
+        "one_layout": TWO_MODELS[:1],
+        "many_layouts": TWO_MODELS,
+        "eight_layouts": EIGHT_MODELS,
+    }
+    for name, models in cases.items():
+        (shard := Shard(pool_bytes)).serve_in_turn(models)
+        report.ratios[f"pool_utilisation_{name}"] = min(t.lowest_utilisation for t in shard.tiers)
+        moved = sum(tier.moved_bytes for tier in shard.tiers) / shard.saved_bytes
+        report.figures[f"bytes_moved_{name}"] = Figure.of([moved], "per byte saved")
 
 
 def _measure_cost(report: Report, page_counts: list[int], rounds: int) -> None:

@@ -31,8 +31,9 @@ from kvcluster.deploy.local import find_redis_server
 HOST_PAGES = 1024
 # A paused client outlasts these, and a fence that a dying supervisor leaves ends within the run.
 TIMEOUTS = Timeouts(pull_s=3, lease_s=4, invalidate_s=10)
-# Each rank's node and shard. The first two clients find their pages on each other's shards.
-CLIENT_PLACES = (((0, 0), (0, 1)), ((0, 1), (0, 0)), ((1, 0), (1, 1)))
+# Each rank's node and shard. The first two clients find their pages on each other's shards. The
+# last has one rank, so its pages are a second layout, and it and the others re-slice each other's.
+CLIENT_PLACES = (((0, 0), (0, 1)), ((0, 1), (0, 0)), ((1, 0), (1, 1)), ((0, 0),))
 NUM_CONVERSATIONS = 4 * 4 * (POOL_PAGES + HOST_PAGES) // (TP * MAX_BLOCKS)  # four times what fits
 _CALM_S = 2
 _KINDS = (*Drills.KINDS, *Faults.KINDS)

@@ -6,10 +6,19 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from benchmarks.soak_prompts import INVALIDATED_SALT, LAYERS, PAGE_BYTES, POOL_PAGES, TP, Prompt
+from benchmarks.soak_prompts import (
+    INVALIDATED_SALT,
+    LAYERS,
+    PAGE_BYTES,
+    POOL_PAGES,
+    TP,
+    Prompt,
+    shares_of,
+)
 from kvcluster import Cluster, Rank, Worker
 from kvcluster.client.hit import Hit
 from kvcluster.config.schema import Timeouts
+from kvcluster.copy.paged import Layers
 
 _SLACK_S = 1.0  # for the copy itself, and for waiting for a core
 
@@ -25,6 +34,7 @@ class Tally(ctypes.Structure):
     COVERAGE = (
         "hits_on_every_rank",
         "streamed_hits_larger_than_pool",
+        "resliced_hits",
         "pins",
         "pins_kept_through_a_flood",
         "drains",
@@ -72,10 +82,14 @@ def attach_ranks(cluster: Cluster, name: str, places: Sequence[Place]) -> list[W
     with contextlib.ExitStack() as stack:
         ranks = [
             stack.enter_context(cluster.attach(name, node=node, shard=shard, rank=rank))
-            for rank, (node, shard) in zip(Rank(tp=TP).all_ranks(), places, strict=True)
+            for rank, (node, shard) in zip(Rank(tp=len(places)).all_ranks(), places, strict=True)
         ]
         stack.pop_all()
     return ranks
+
+
+def is_resliced(hit: Hit) -> bool:
+    return hit._load.held.source is not None
 
 
 def remote_bytes(hit: Hit) -> int:
@@ -94,7 +108,7 @@ class Engine:
     def load(self, prompt: Prompt, *, by_layer: bool = False) -> int:
         """Returns the shortest of the ranks' hits."""
         lengths = []
-        for rank in range(TP):
+        for rank in range(len(self.ranks)):
             with self.hold(prompt, rank) as hit:
                 self.dawdle()
                 lengths.append(self.read(prompt, rank, hit, by_layer=by_layer))
@@ -121,12 +135,13 @@ class Engine:
             else:
                 num_tokens = hit.read(kv)
         if num_tokens:
-            checked = prompt.check(
-                kv, rank, num_tokens, range(oldest, self.versions.of(prompt).stop)
-            )
-            tally.checked_bytes += checked.num_bytes
-            tally.wrong_bytes += checked.wrong_bytes
-            tally.served_after_invalidation += checked.stale_bytes > 0
+            versions = range(oldest, self.versions.of(prompt).stop)
+            for share, tensors in self._shares(kv, rank).items():
+                checked = prompt.check(tensors, share, num_tokens, versions)
+                tally.checked_bytes += checked.num_bytes
+                tally.wrong_bytes += checked.wrong_bytes
+                tally.served_after_invalidation += checked.stale_bytes > 0
+            tally.resliced_hits += is_resliced(hit)
             tally.hits += 1
             tally.hits_after_invalidation += oldest > 0
             tally.streamed_hits_larger_than_pool += remote_bytes(hit) > POOL_PAGES * PAGE_BYTES
@@ -139,7 +154,8 @@ class Engine:
         version, lengths = self.versions.of(prompt)[-1], []
         for rank, worker in enumerate(self.ranks):
             kv = worker.empty_kv(prompt.num_tokens)
-            prompt.fill(kv, rank, version)
+            for share, tensors in self._shares(kv, rank).items():
+                prompt.fill(tensors, share, version)
             request, tokens = prompt.request, prompt.num_tokens
             with self.tally.within(2 * self.timeouts.call_s):
                 if by_layer:
@@ -152,3 +168,7 @@ class Engine:
                     lengths.append(worker.save(request, kv, tokens=tokens, since=since))
             self.tally.saves += 1
         return min(lengths)
+
+    def _shares(self, kv: Layers, rank: int) -> dict[int, Layers]:
+        """Returns what this rank holds, by the rank that would hold it at `TP`."""
+        return {rank: kv} if len(self.ranks) == TP else dict(enumerate(shares_of(kv)))

@@ -51,6 +51,17 @@ def soak_model() -> ModelSpec:
     return replace(model, groups=(full, window, recurrent))
 
 
+def shares_of(whole: Layers) -> list[Layers]:
+    """Views the tensors of an engine with one rank as those of each of `TP` ranks."""
+    return [
+        [
+            [each.chunk(TP, 0 if layer == _STATE_LAYER else 1)[rank] for each in tensors]
+            for layer, tensors in enumerate(whole)
+        ]
+        for rank in range(TP)
+    ]
+
+
 @dataclass(frozen=True)
 class Checked:
     num_bytes: int = 0
@@ -94,13 +105,14 @@ class Prompt:
         """Writes what that rank computes for the whole prompt."""
         for tensor, words in self._planes(kv, rank, len(self.names)):
             made = (words + np.uint64(version * _ODD % (1 << 64))).view(np.uint8)
-            tensor.view(torch.uint8).view(-1).copy_(torch.from_numpy(made))
+            raw = tensor.view(torch.uint8)
+            raw.copy_(torch.from_numpy(made).view(raw.shape))
 
     def check(self, kv: Layers, rank: int, num_tokens: int, versions: range) -> Checked:
         """Compares all that a hit of that length must hold with any of these versions."""
         total = wrong = stale = 0
         for tensor, words in self._planes(kv, rank, num_tokens // BLOCK):
-            loaded = tensor.view(torch.uint8).view(-1).cpu().numpy().view(np.uint64)
+            loaded = tensor.view(torch.uint8).reshape(-1).cpu().numpy().view(np.uint64)
             found = (loaded - words) * np.uint64(_INVERSE)  # each word's version
             is_wrong = found >= versions.stop
             right = words[is_wrong] + np.uint64(versions.start * _ODD % (1 << 64))

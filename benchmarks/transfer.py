@@ -11,7 +11,7 @@ import torch
 import typer
 
 import kvcluster
-from benchmarks import peers, transfer_peers, transfer_tiers
+from benchmarks import peers, transfer_peers, transfer_resliced, transfer_tiers
 from benchmarks.bare_links import bare_nccl, raw_tcp
 from benchmarks.paged_engine import NEEDS_GPU, Engine, Prompt, contiguous_copy, has_gpu
 from benchmarks.peers import LMCACHE, MOONCAKE
@@ -60,6 +60,7 @@ def run(size: str | None, device: str, rounds: int, with_peers: bool) -> Report:
                 figures[ours + suffix].median / figures[other + suffix].median
             )
         transfer_tiers.measure(report, shape, suffix, num_bytes, on_gpu, rounds)
+    transfer_resliced.measure(report, num_bytes, on_gpu, rounds)
     transfer_tiers.measure_memory(report, SMALL, num_bytes, on_gpu)
     for name, (ours, peer, suffix) in _PEER_RATIOS.items():
         if reason := absent[peer]:

@@ -11,8 +11,9 @@ import typer
 from benchmarks import peers
 from benchmarks.race import Contender, Figure, Rounds, race
 from benchmarks.report import Report
+from benchmarks.vllm_cpu_time import CpuSeconds, metered, report_cpu_time, while_idle
 from benchmarks.vllm_systems import SYSTEMS, Setup, System
-from benchmarks.vllm_traffic import FirstToken, NoReuse, Stream, await_quiet, busy_cores, prompt
+from benchmarks.vllm_traffic import FirstToken, NoReuse, Stream, await_quiet, prompt
 from kvcluster.cli.main import Json
 from kvcluster.config.sizes import format_size
 from kvcluster.errors import ConfigError
@@ -20,6 +21,7 @@ from kvcluster.errors import ConfigError
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOKEN_BYTES = 30 * 2 * 3 * 64 * 4
 _QUESTION_TOKENS = 8
+_IDLE_S = 20.0
 _BATCH, _OUTPUT_TOKENS = 2, 8
 _NEW_PROMPT_TOKENS = peers.LMCACHE_CHUNK_TOKENS + _QUESTION_TOKENS
 
@@ -54,10 +56,6 @@ def run(prefix_tokens: int, rounds: int) -> Report:
             system.server.wait()
         _measure_hits(report, systems, prefix_tokens, rounds)
         _measure_no_reuse(report, systems, rounds)
-        await_quiet()
-        idle = busy_cores([system.processes() for system in systems.values()], 3.0)
-        for name, cores in zip(systems, idle, strict=True):
-            report.figures[f"idle_{name}"] = Figure.of([cores], "cores")
     return report
 
 
@@ -90,11 +88,17 @@ def _measure_hits(
 def _measure_no_reuse(report: Report, systems: Mapping[str, System], rounds: int) -> None:
     print("timing traffic with no reuse", file=sys.stderr)
     traffic = NoReuse(_BATCH, _NEW_PROMPT_TOKENS, _OUTPUT_TOKENS)
+    cpu_times: dict[str, list[CpuSeconds]] = {name: [] for name in systems}
     contenders = {
-        name: _undisturbed(traffic.contender(system.server), system, systems)
+        name: _undisturbed(
+            metered(traffic.contender(system.server), system, cpu_times[name]), system, systems
+        )
         for name, system in systems.items()
     }
     seconds = race(contenders, rounds)
+    await_quiet()
+    timed = {name: runs[-rounds:] for name, runs in cpu_times.items()}
+    report_cpu_time(report, timed, while_idle(systems, _IDLE_S), _BATCH)
     for name, samples in seconds.items():
         report.figures[f"no_reuse_{name}"] = Figure.of([1e3 * each for each in samples], "ms")
         # Within each round, since the machine drifts by more than the difference.
@@ -110,14 +114,16 @@ def _undisturbed(contender: Contender, own: System, systems: Mapping[str, System
     others = [system for system in systems.values() if system is not own]
 
     def prepare() -> None:
-        contender.prepare()
+        await_quiet()
         for system in others:
             system.pause_polling()
+        contender.prepare()
 
     def is_correct() -> bool:
+        result = contender.is_correct()
         for system in others:
             system.resume_polling()
-        return contender.is_correct()
+        return result
 
     return Contender(contender.run, prepare, is_correct)
 
@@ -129,6 +135,6 @@ def command(
     rounds: Rounds = 15,
     as_json: Json = False,
 ) -> None:
-    """Time to first token on a hit, and slow-down without reuse, beside LMCache and Mooncake."""
+    """Time to first token on a hit, and CPU time without reuse, beside LMCache and Mooncake."""
     peers.go_offline(peers.VLLM)
     run(prefix_tokens, rounds).show(as_json)

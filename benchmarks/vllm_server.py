@@ -16,6 +16,7 @@ import psutil
 
 from benchmarks.race import BenchmarkError
 
+API_SERVER = "vllm.entrypoints.openai.api_server"
 _START_S = 600.0
 
 
@@ -78,10 +79,12 @@ class Server(Child):
         log: Path,
         python: str = sys.executable,
         env: Mapping[str, str] | None = None,
+        port: int | None = None,
+        module: str = API_SERVER,
     ) -> None:
         """`arguments` are those of `vllm serve`."""
-        port = free_port()
-        serve = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", *arguments]
+        port = port or free_port()
+        serve = [python, "-m", module, "--model", *arguments]
         super().__init__([*serve, "--host=127.0.0.1", f"--port={port}"], port, log, env)
 
     def open(self, path: str, body: Mapping[str, Any] | None = None) -> Any:

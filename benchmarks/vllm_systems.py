@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 import kvcluster
-from benchmarks import peers
+from benchmarks import peers, vllm_hooks
 from benchmarks.peers import LMCACHE, MOONCAKE, VLLM, Environment
 from benchmarks.vllm_server import Server
 from kvcluster.config.schema import REDIS_URL_VARIABLE
@@ -27,21 +27,34 @@ class Setup:
     store_bytes: int
     logs: Path
 
+    def hook_times(self, name: str) -> Path:
+        (folder := self.logs / f"hooks-{name}").mkdir(exist_ok=True)
+        return folder
+
 
 @dataclass(frozen=True)
 class System:
     server: Server
+    hook_times: Path
     others: Callable[[], list[psutil.Process]] = list
 
     def processes(self) -> list[psutil.Process]:
         return [*self.server.processes(), *self.others()]
 
-    def pause_polling(self) -> None:
-        """Stops Ray's daemons, which would tax the other systems. No request goes through them."""
+    def daemons(self) -> list[psutil.Process]:
+        """Returns Ray's own processes. No request goes through them."""
+        found = []
         for process in self.others():
             with contextlib.suppress(psutil.NoSuchProcess):
                 if _RAY_DAEMON.search(" ".join(process.cmdline()[:3])):
-                    process.suspend()
+                    found.append(process)
+        return found
+
+    def pause_polling(self) -> None:
+        """Stops Ray's daemons, which would tax the other systems."""
+        for process in self.daemons():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
 
     def resume_polling(self) -> None:
         for process in self.others():
@@ -53,23 +66,22 @@ class System:
 def with_none(setup: Setup) -> Iterator[System]:
     """The store's memory goes to vLLM's own cache."""
     with _server("none", VLLM, setup, setup.engine_bytes + setup.store_bytes) as server:
-        yield System(server)
+        yield System(server, setup.hook_times("none"))
 
 
 @contextlib.contextmanager
 def with_kvcluster(setup: Setup) -> Iterator[System]:
     before = set(psutil.Process().children())
     config = {"pool": {"size": setup.store_bytes, "device": "cpu"}}
-    connector = {
-        "kv_connector": "KVClusterConnector",
-        "kv_connector_module_path": "kvcluster.engines.vllm",
-    }
+    connector = {"kv_connector": "KVClusterConnector"}
     with kvcluster.local(config=config) as cluster:
         roots = set(psutil.Process().children()) - before
         address = {REDIS_URL_VARIABLE: cluster.redis_url}
         with _server("kvcluster", VLLM, setup, setup.engine_bytes, connector, address) as server:
             system = System(
-                server, lambda: [each for root in roots for each in (root, *root.children(True))]
+                server,
+                setup.hook_times("kvcluster"),
+                lambda: [each for root in roots for each in (root, *root.children(True))],
             )
             try:
                 yield system
@@ -90,7 +102,7 @@ def with_lmcache(setup: Setup) -> Iterator[System]:
             },
         }
         with _server("lmcache", LMCACHE, setup, setup.engine_bytes, connector) as server:
-            yield System(server, store.processes)
+            yield System(server, setup.hook_times("lmcache"), store.processes)
 
 
 @contextlib.contextmanager
@@ -111,7 +123,7 @@ def with_mooncake(setup: Setup) -> Iterator[System]:
         with _server(
             "mooncake", MOONCAKE, setup, setup.engine_bytes, connector, variables
         ) as server:
-            yield System(server, master.processes)
+            yield System(server, setup.hook_times("mooncake"), master.processes)
 
 
 SYSTEMS = {
@@ -138,12 +150,13 @@ def _server(
     ]
     if connector:
         both = {"kv_role": "kv_both", "kv_load_failure_policy": "recompute", **connector}
+        both["kv_connector_module_path"] = vllm_hooks.__name__
         arguments += ["--kv-transfer-config", json.dumps(both)]
     env = environment.variables(
         VLLM_CPU_OMP_THREADS_BIND="nobind",
         OMP_NUM_THREADS="1",  # like an engine on a GPU, it leaves a core for the connector
         VLLM_SERVER_DEV_MODE="1",  # for /reset_prefix_cache
         PYTHONHASHSEED="0",
-        **variables or {},
+        **{vllm_hooks.FOLDER_VARIABLE: str(setup.hook_times(name)), **(variables or {})},
     )
     return Server(arguments, setup.logs / f"vllm-{name}.log", environment.python, env)

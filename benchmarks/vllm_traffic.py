@@ -86,6 +86,8 @@ class FirstToken:
     def _prepare(self) -> None:
         if self._source != "local_cache_hit":
             forget(self._server)
+            # The first request after a reset has kvcluster check the weights, so it is not timed.
+            Stream(self._server, prompt(1, "step"), 1).finish()
         self._before = self._tokens_from_source()
         await_quiet()
 
@@ -125,12 +127,12 @@ class NoReuse:
         def prepare() -> None:
             seeds = ((len(batches), number) for number in range(self._batch))
             batches.append([prompt(self._num_tokens, seed) for seed in seeds])
-            await_quiet()
 
         def run() -> None:
             answers.append(Stream(server, batches[-1], self._max_tokens).finish())
 
         def is_correct() -> bool:
+            await_quiet()
             first = self._first_answers.setdefault(len(answers), answers[-1])
             return not answers[-1].cached_tokens and answers[-1].says_the_same_as(first)
 
@@ -153,16 +155,15 @@ def await_quiet() -> None:
     """vLLM spins for a second after its last request, which would tax the next contender."""
     processes = psutil.Process().children(recursive=True)
     deadline = time.monotonic() + _PATIENCE_S
-    while busy_cores([processes], _QUIET_S)[0] > _QUIET_CORES:
+    while _busy_cores(processes, _QUIET_S) > _QUIET_CORES:
         if time.monotonic() > deadline:
             raise BenchmarkError("an idle server keeps using the CPU, so timings would be unfair")
 
 
-def busy_cores(groups: Sequence[Sequence[psutil.Process]], seconds: float) -> list[float]:
-    before = [sum(_cpu_seconds(group)) for group in groups]
+def _busy_cores(processes: Sequence[psutil.Process], seconds: float) -> float:
+    before = sum(_cpu_seconds(processes))
     time.sleep(seconds)
-    after = [sum(_cpu_seconds(group)) for group in groups]
-    return [(end - start) / seconds for start, end in zip(before, after, strict=True)]
+    return (sum(_cpu_seconds(processes)) - before) / seconds
 
 
 def _cpu_seconds(processes: Iterable[psutil.Process]) -> Iterator[float]:

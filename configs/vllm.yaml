@@ -1,4 +1,4 @@
-# For vLLM. It names no model: the first engine to attach sets the page geometry.
+# For vLLM. It names no model: each engine brings its own.
 # Start each engine with --gpu-memory-utilization low enough to leave the pool its room.
 version: 1
 pool:

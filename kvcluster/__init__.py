@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from kvcluster.keys.lora import digest_adapter
     from kvcluster.keys.parallel import Rank
     from kvcluster.keys.request import Embeddings, Media, Request
+    from kvcluster.model.groups import LayerGroup, StateTensor
     from kvcluster.model.spec import ModelSpec
 else:
     # The first import of a subpackage binds its name here, which would hide the function
@@ -34,6 +35,7 @@ __all__ = [
     "Embeddings",
     "Hit",
     "KVClusterError",
+    "LayerGroup",
     "Lookup",
     "Media",
     "ModelSpec",
@@ -41,6 +43,7 @@ __all__ = [
     "Rank",
     "Request",
     "Route",
+    "StateTensor",
     "Worker",
     "connect",
     "deploy",
@@ -57,6 +60,7 @@ _HOMES = {
     "Embeddings": "keys.request",
     "Hit": "client.hit",
     "KVClusterError": "errors",
+    "LayerGroup": "model.groups",
     "Lookup": "client.lookup",
     "Media": "keys.request",
     "ModelSpec": "model.spec",
@@ -64,6 +68,7 @@ _HOMES = {
     "Rank": "keys.parallel",
     "Request": "keys.request",
     "Route": "client.routing",
+    "StateTensor": "model.groups",
     "Worker": "client.worker",
     "connect": "deploy.entry",
     "deploy": "deploy.entry",

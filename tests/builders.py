@@ -67,7 +67,9 @@ class Clock:
 def model_with(*groups, dtype="bfloat16"):
     """A model with exactly these layer groups."""
     num_layers = 1 + max(layer for group in groups for layer in group.layers)
-    return dataclasses.replace(tiny_model(), groups=groups, num_layers=num_layers, dtype=dtype)
+    return dataclasses.replace(
+        tiny_model(), groups=groups, num_layers=num_layers, dtype=dtype, config_digest=""
+    )
 
 
 def full(*layers, heads=2):

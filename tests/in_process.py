@@ -71,7 +71,6 @@ class InProcessCluster(Cluster):
             "127.0.0.1",
             "",
             self._find_peer,
-            lambda _: self.geometry,
             fences,
         )
         self.shards[node] = shard
@@ -80,9 +79,8 @@ class InProcessCluster(Cluster):
 
     def stop(self, node):
         shard = self.shards.pop(node)
-        if shard.contents.geometry:
-            with shard.contents as store:
-                check_store(store)
+        with shard.contents as store:
+            check_store(store)
         shard.close()
 
     def leases(self, node):

@@ -17,8 +17,9 @@ from kvcluster.config.schema import DEFAULT_NAME, REDIS_URL_VARIABLE, Config
 from kvcluster.deploy import entry
 from kvcluster.deploy.resolving import resolve_geometry, resolve_model
 from kvcluster.pool.geometry import PoolGeometry
-from kvcluster.pool.parts import tail_blocks
+from kvcluster.pool.parts import Tail, tail_blocks
 from kvcluster.protocol.records import Geometry
+from kvcluster.store.hits import needed
 
 
 def check(path: Path, as_json: bool) -> None:
@@ -49,14 +50,17 @@ def _resolved(config: Config, geometry: Geometry) -> dict[str, Any]:
     return resolved
 
 
-def _blocks_that_fit(pool: PoolGeometry, tails: list[int | None], interval: int) -> int:
+def _blocks_that_fit(pool: PoolGeometry, tails: list[Tail], interval: int) -> int:
     """In one prompt, with window tails and states at every `interval` blocks and at its end."""
+
+    def kept(tail: Tail, num_blocks: int) -> int:
+        return len(needed(tail, num_blocks))
 
     def num_bytes(num_blocks: int) -> int:
         whole, rest = divmod(num_blocks, interval)
         return sum(
             band.page_bytes
-            * (num_blocks if tail is None else whole * min(tail, interval) + min(tail, rest))
+            * (num_blocks if tail is None else whole * kept(tail, interval) + kept(tail, rest))
             for band, tail in zip(pool.bands, tails, strict=True)
         )
 

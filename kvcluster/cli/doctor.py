@@ -79,6 +79,7 @@ def _on_the_cluster(config: Config) -> Iterator[Finding]:
     yield Finding("ray", _HERE, "ok", f"{len(nodes)} of {len(live)} nodes are selected for shards")
     yield Finding("redis", _HERE, *redis_verdict(config))
     yield from _shards(config, shards)
+    yield from _refused_workers(shards)
     numbers = number_nodes(nodes, [each.placement.actor_name for each in shards])
     waits = {}
     for node in sorted(nodes, key=lambda each: numbers[each.id]):
@@ -108,6 +109,13 @@ def _live_shards(config: Config) -> list[ShardRecord]:
     ):
         return list(Directory(opened.index, time.monotonic).refresh().shards.values())
     return []
+
+
+def _refused_workers(shards: list[ShardRecord]) -> Iterator[Finding]:
+    fix = "do as the cause says, such as by raising pool.size; the engine then attaches by itself"
+    for shard in shards:
+        for worker, cause in (shard.stats.refused_workers if shard.stats else {}).items():
+            yield Finding("engines", shard.name, "fail", f"it refuses {worker!r}: {cause}", fix)
 
 
 def _shards(config: Config, shards: list[ShardRecord]) -> Iterator[Finding]:

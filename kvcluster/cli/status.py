@@ -55,9 +55,9 @@ def _console() -> Console:
 def _draw(state: dict[str, Any], ascii_only: bool) -> RenderableType:
     if "error" in state:
         return Text(f"{state['name']}: {state['error']}")
-    model = state["model"] or "any model, until an engine attaches"
+    model = ", ".join(state["models"]) or state["model"] or "no model yet"
     shards = Table("Shard", "Used", "Pool", "Pages", "Leases", "Host tier", "Workers", box=None)
-    bands = Table("Shard", "TierKind", "Band", "Share of the tier", "Stored", box=None)
+    bands = Table("Shard", "Tier", "Band", "Share of the tier", "Stored", box=None)
     for shard in state["shards"]:
         workers = [each["name"] for each in state["workers"] if shard["name"] in each["shards"]]
         host = shard["host"]
@@ -76,7 +76,24 @@ def _draw(state: dict[str, Any], ascii_only: bool) -> RenderableType:
                 bar = _bar(stored / tier["pool_bytes"], colour, ascii_only)
                 bands.add_row(shard["name"], name, band, bar, format_size(stored))
     title = Text(f"{state['name']}: {model}; {state['index']} index")
-    return Group(title, shards, "", bands) if bands.rows else Group(title, shards)
+    tables = (table for table in (bands, _models(state), _tenants(state)) if table.rows)
+    return Group(title, shards, *(Group("", table) for table in tables))
+
+
+def _models(state: dict[str, Any]) -> Table:
+    table = Table("Model", "In pools", "In host tiers", "Workers", box=None)
+    for name, model in state["models"].items():
+        sizes = map(format_size, (model["pool_bytes"], model["host_bytes"]))
+        table.add_row(name, *sizes, str(model["workers"]))
+    return table
+
+
+def _tenants(state: dict[str, Any]) -> Table:
+    """Has no rows unless some request had a salt."""
+    table = Table("Tenant", "Stored", "Hit tokens", box=None)
+    for name, tenant in state["tenants"].items() if state["tenants"].keys() - {"unsalted"} else ():
+        table.add_row(name, format_size(tenant["used_bytes"]), f"{tenant['hit_tokens']:,}")
+    return table
 
 
 def _bar(share: float, colour: str, ascii_only: bool) -> Text:

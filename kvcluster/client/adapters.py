@@ -10,6 +10,8 @@ from kvcluster.client.cluster import Cluster
 from kvcluster.client.explaining import Explainer
 from kvcluster.errors import KVClusterError
 from kvcluster.keys.request import Request
+from kvcluster.memory.gpus import visible_gpus
+from kvcluster.protocol.engine import Confirmed
 from kvcluster.protocol.records import ShardRecord
 
 if TYPE_CHECKING:
@@ -24,8 +26,20 @@ class ClusterControls:
         """Reads the registry now. Raises `UnavailableError` if the index is down."""
         return list(self._cluster._directory.refresh().shards.values())
 
-    def confirm(self, request: Request, worker: str, weights: str, max_tokens: int) -> int:
-        """Returns the tokens of the worker's longest hit whose owners say that they have it."""
+    def has_nearer_shard(self, worker: "Worker", gpu: int | None) -> bool:
+        """True if the worker is on another GPU's shard, though that of its own GPU is live. It may
+        have attached while its own was starting."""
+        if gpu is None or worker._context.gpu in (None, gpu):
+            return False
+        own = visible_gpus()[gpu]
+        return any(each.placement.gpu == own for each in self.live_shards())
+
+    def attach_as_starting(self) -> None:
+        """`route` leaves out each worker attached from now on, until its `announce_ready`."""
+        self._cluster._is_starting = True
+
+    def confirm(self, request: Request, worker: str, weights: str, max_tokens: int) -> Confirmed:
+        """Returns the worker's longest hit whose owners say that they have it."""
         return self._cluster._confirmer.confirm(request, worker, weights, max_tokens)
 
     def note_load(self, worker: str, queued_tokens: int) -> None:
@@ -56,7 +70,11 @@ class WorkerControls:
 
     def list_adapters(self, adapters: dict[str, str]) -> None:
         """Replaces the LoRA digests, by name, that the registry shows for this worker."""
-        self._worker._sessions.list_adapters(adapters)
+        self._worker._sessions.revise(adapters=adapters)
+
+    def announce_ready(self) -> None:
+        """For a worker that `ClusterControls.attach_as_starting` has kept out of routes."""
+        self._worker._sessions.revise(is_starting=False)
 
     def count_own_requests(self) -> None:
         """For an engine that loads only known hits. From now on it reports `requests`,

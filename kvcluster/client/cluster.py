@@ -14,6 +14,7 @@ from kvcluster.client.confirming import Confirmer
 from kvcluster.client.identity import Identity
 from kvcluster.client.lookup import Lookup, look_up_all
 from kvcluster.client.routing import Route, Routing
+from kvcluster.client.selection import Selection
 from kvcluster.client.status import describe
 from kvcluster.errors import ConfigError, KVClusterError, RequestHashError
 from kvcluster.index.directory import Directory
@@ -22,6 +23,7 @@ from kvcluster.index.opening import open_index
 from kvcluster.keys.parallel import Rank
 from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
+from kvcluster.model.checking import require_consistent
 from kvcluster.model.spec import ModelSpec
 from kvcluster.protocol.control import ControlApi
 from kvcluster.store.invalidation import Selector, name_digest
@@ -59,6 +61,7 @@ class Cluster:
         self._commander = Commander(self._directory, self._mail.mail)
         self._routing = Routing(self._directory, self._counters)
         self._workers: set[Worker] = set()
+        self._is_starting = False
 
     def attach(
         self,
@@ -79,7 +82,7 @@ class Cluster:
         `node`, and `shard` within it, pick that shard; left out, it is the one on torch's current
         GPU. `model` defaults to the deployment's, and `weights` replaces the model's version.
         A parallel engine attaches each `rank` under one name. `adapters` are digests by name.
-        `block_size` is for an engine that chooses its own, in a deployment with no model set.
+        `block_size` is for an engine that chooses its own.
         """
         # Here, so that a scheduler never imports torch.
         from kvcluster.client.choosing import choose_shard
@@ -101,6 +104,11 @@ class Cluster:
             model = model or self._model or (geometry.model if geometry else None)
             if not isinstance(model, ModelSpec):
                 raise ConfigError("pass model=ModelSpec.from_hf(...), or set model in the config")
+            require_consistent(model)
+            if block_size is None:
+                block_size = record.block_size
+                if geometry and geometry.model.groups == model.groups:
+                    block_size = geometry.layout.block_size
             if weights is not None:
                 model = dataclasses.replace(model, weights=weights)
             worker = Worker(
@@ -108,10 +116,11 @@ class Cluster:
                     name=name,
                     model=model,
                     rank=rank,
-                    block_size=record.block_size if block_size is None else block_size,
+                    block_size=block_size,
                     endpoint=endpoint,
                     labels=labels,
                     adapters=adapters,
+                    is_starting=self._is_starting,
                 ),
                 record,
             )
@@ -119,22 +128,39 @@ class Cluster:
         self._workers.add(worker)
         return worker
 
-    def lookup(self, request: Request, *, worker: str | None = None) -> Lookup:
+    def lookup(
+        self,
+        request: Request,
+        *,
+        worker: str | None = None,
+        model: str | None = None,
+        weights: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> Lookup:
         """How much of the request the cluster has, for the named worker or else the best placed.
 
-        With no worker live, it looks in the namespaces that shards still hold pages of. A bad
-        request or an index outage is a miss with a `reason`.
+        `model`, `weights` and `labels` select workers, as in `route`. With none live, it looks in
+        the namespaces that shards still hold pages of. A bad request or an index outage is a miss
+        with a `reason`.
         """
-        return self.lookup_many([request], worker=worker)[0]
+        return self.lookup_many(
+            [request], worker=worker, model=model, weights=weights, labels=labels
+        )[0]
 
     def lookup_many(
-        self, requests: Iterable[Request], *, worker: str | None = None
+        self,
+        requests: Iterable[Request],
+        *,
+        worker: str | None = None,
+        model: str | None = None,
+        weights: str | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> list[Lookup]:
         """`lookup` for each, in the round trips of one."""
-        batch = _listed(requests)
+        batch, selection = _listed(requests), Selection(model, weights, labels)
         self._counters.add("lookups", len(batch))
         try:
-            found = look_up_all(self._directory, batch, worker)
+            found = look_up_all(self._directory, batch, worker, selection)
         except KVClusterError as error:
             self._counters.add("failed_lookups", len(batch))
             return [Lookup(reason=str(error))] * len(batch)
@@ -143,8 +169,18 @@ class Cluster:
                 self._counters.add(f"uncacheable.{each.reason}")
         return [each if isinstance(each, Lookup) else Lookup(reason=str(each)) for each in found]
 
-    async def lookup_async(self, request: Request, *, worker: str | None = None) -> Lookup:
-        return await asyncio.to_thread(self.lookup, request, worker=worker)
+    async def lookup_async(
+        self,
+        request: Request,
+        *,
+        worker: str | None = None,
+        model: str | None = None,
+        weights: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> Lookup:
+        return await asyncio.to_thread(
+            self.lookup, request, worker=worker, model=model, weights=weights, labels=labels
+        )
 
     def route(
         self,
@@ -152,13 +188,19 @@ class Cluster:
         *,
         candidates: Collection[str] | None = None,
         loads: Mapping[str, int] | None = None,
+        model: str | None = None,
+        weights: str | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> list[Route]:
         """The live workers, or those among `candidates`, by how soon they would start to answer.
 
+        `model`, `weights` and `labels` keep to the workers that have them, as `status` shows them.
         `loads` are queued prefill tokens by worker name. The request then counts as sent to the
         first. A bad request or an index outage still routes, by load, with a `reason`.
         """
-        return self._routing.route([request], candidates, loads)[0]
+        return self._routing.route([request], candidates, loads, Selection(model, weights, labels))[
+            0
+        ]
 
     def route_many(
         self,
@@ -166,9 +208,14 @@ class Cluster:
         *,
         candidates: Collection[str] | None = None,
         loads: Mapping[str, int] | None = None,
+        model: str | None = None,
+        weights: str | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> list[list[Route]]:
         """`route` for each in turn, in the round trips of one."""
-        return self._routing.route(_listed(requests), candidates, loads)
+        return self._routing.route(
+            _listed(requests), candidates, loads, Selection(model, weights, labels)
+        )
 
     async def route_async(
         self,
@@ -176,8 +223,19 @@ class Cluster:
         *,
         candidates: Collection[str] | None = None,
         loads: Mapping[str, int] | None = None,
+        model: str | None = None,
+        weights: str | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> list[Route]:
-        return await asyncio.to_thread(self.route, request, candidates=candidates, loads=loads)
+        return await asyncio.to_thread(
+            self.route,
+            request,
+            candidates=candidates,
+            loads=loads,
+            model=model,
+            weights=weights,
+            labels=labels,
+        )
 
     def prefetch(self, request: Request, worker: str) -> bool:
         """Has the worker's shards start to fetch the cached prefix, and does not wait for them.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from msgspec import msgpack
 
 from kvcluster.client.lookup import profiles_of
-from kvcluster.client.search import Found, hasher_for, search
+from kvcluster.client.search import Found, hasher_for, search, with_slicings
 from kvcluster.errors import DeploymentError, RequestHashError, UnavailableError
 from kvcluster.index.directory import Directory, Members
 from kvcluster.index.mail import MAX_WAIT_S, Mail
@@ -24,9 +24,10 @@ from kvcluster.protocol.commands import (
     Recall,
     Undrain,
 )
-from kvcluster.protocol.records import Profile, ShardRecord
+from kvcluster.protocol.records import ShardRecord
 from kvcluster.store.hits import longest_hit
 from kvcluster.store.invalidation import name_digest
+from kvcluster.store.profiles import Profile
 from kvcluster.store.records import Origin
 
 _ANSWER = msgpack.Decoder(Answer)
@@ -68,7 +69,10 @@ class Commander:
 
     def pin(self, request: Request, ttl_s: float) -> int:
         members, [findings] = search(
-            self._directory, [request], lambda each: profiles_of(each, None), to_the_end=True
+            self._directory,
+            [request],
+            lambda m: with_slicings(m, profiles_of(m, None)),
+            to_the_end=True,
         )
         errors = [each for each in findings.values() if isinstance(each, RequestHashError)]
         pinned = [
@@ -109,7 +113,7 @@ class Commander:
             return 0
         hashes = found.hashes.first(found.hashes.num_blocks)
         cover = _cover(members, found) if ttl_s else {}
-        name = hashes[-1] + min(found.tails)
+        name = hashes[-1] + profile.slicing
         # Every shard hears of it: one that had the earlier pin may not have this one.
         commands = {
             shard: Pin(name, [tag + hashes[block] for block, tag in cover.get(shard, ())], ttl_s)

@@ -7,7 +7,7 @@ from kvcluster.client.search import hasher_for
 from kvcluster.errors import UnavailableError
 from kvcluster.index.directory import Directory, Members
 from kvcluster.keys.request import Request
-from kvcluster.protocol.engine import EngineApi
+from kvcluster.protocol.engine import Confirmed, EngineApi
 from kvcluster.protocol.records import RankRecord, ShardRecord
 from kvcluster.rpc.calls import Channel
 from kvcluster.rpc.sockets import connect_local
@@ -20,7 +20,7 @@ class Confirmer:
         self._directory = directory
         self._channels: dict[str, Channel] = {}
 
-    def confirm(self, request: Request, worker: str, weights: str, max_tokens: int) -> int:
+    def confirm(self, request: Request, worker: str, weights: str, max_tokens: int) -> Confirmed:
         ranks = _ranks(self._directory.last_known(), worker, weights) or _ranks(
             self._directory.refresh(), worker, weights
         )
@@ -32,12 +32,12 @@ class Confirmer:
         for shard, rank in ranks:
             if channel := self._channel(shard):
                 calls = channel.bind(EngineApi, shard.read_timeouts().call_s)
-                return calls.confirm(rank, blocks) * size
+                return calls.confirm(rank, blocks)
         # No rank is on this machine, so the index's estimate must do.
         estimate = look_up(self._directory, request, worker).tokens
         if estimate > max_tokens and any(tail for _, tail in profile.slices):
-            return 0
-        return min(estimate, len(blocks) * size)
+            return Confirmed()
+        return Confirmed(min(estimate, len(blocks) * size))
 
     def close(self) -> None:
         for channel in list(self._channels.values()):

@@ -5,14 +5,14 @@ from dataclasses import dataclass, fields, replace
 
 from kvcluster.client.commands import Commander
 from kvcluster.client.lookup import profiles_of
-from kvcluster.client.search import hasher_for
+from kvcluster.client.search import hasher_for, with_slicings
 from kvcluster.errors import DeploymentError, RequestHashError
 from kvcluster.index.directory import Members
 from kvcluster.index.interface import Entry, Index
 from kvcluster.keys.hasher import BlockHashes
 from kvcluster.keys.request import Request
-from kvcluster.protocol.records import Profile
 from kvcluster.store.hits import longest_hit, shared_prefix
+from kvcluster.store.profiles import Profile
 
 _Why = tuple[str, str]
 
@@ -40,7 +40,8 @@ class Explainer:
         if worker is not None and worker not in self._members.workers:
             live = ", ".join(self._members.workers) or "none"
             raise DeploymentError(f"no live worker is named {worker!r}; live: {live}")
-        each = [self._in(profile, request) for profile in profiles_of(self._members, worker)]
+        profiles = with_slicings(self._members, profiles_of(self._members, worker))
+        each = [self._in(profile, request) for profile in profiles]
         empty = Explanation(
             tokens=len(request.tokens),
             reason="no_workers",
@@ -125,15 +126,16 @@ class Explainer:
             bare = replace(request, salt=None) if name == "salt" else replace(request, lora=None)
             if getattr(request, name) is not None and self._has(profile, bare, token):
                 return name, f"these tokens are cached with no {name}, and that is never shared"
+        readable = with_slicings(self._members, [profile])
         for other in self._members.stored_profiles:
-            if other != profile and self._has(other, request, token):
+            if other not in readable and self._has(other, request, token):
                 ours, theirs = profile.namespace, other.namespace
                 differing = [
                     each.name
                     for each in fields(ours)
                     if getattr(ours, each.name) != getattr(theirs, each.name)
                 ]
-                what = ", ".join(differing) or "page layout or parallelism"
+                what = ", ".join(differing) or _why_not_resliced(profile, other)
                 return "other_engine", f"it is cached only for an engine that differs in {what}"
         return None
 
@@ -147,6 +149,19 @@ class Explainer:
             return False
         [entries] = self._index.probe(hashes.at([block])).entries
         return not self._live_tags(entries).isdisjoint(dict(profile.slices))
+
+
+def _why_not_resliced(ours: Profile, theirs: Profile) -> str:
+    if ours.can_reslice(theirs):
+        return "tensor parallelism, and cache.share_across_tp is off"
+    if len(ours.wholes) != len(theirs.wholes):
+        return "pipeline or context parallelism, across which pages are not re-sliced"
+    if {each.heads for each in ours.pages} != {each.heads for each in theirs.pages}:
+        return (
+            "tensor parallelism, and whose pages cannot be re-sliced: their head axis is unknown, "
+            "or their layout differs too"
+        )
+    return "page layout, as with another version, attention backend or pipeline split"
 
 
 def _no_boundary(tokens: int) -> _Why:

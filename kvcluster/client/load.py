@@ -6,18 +6,24 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from kvcluster.client.layer_load import LayerLoad
-from kvcluster.client.pages import Copy, RankContext
+from kvcluster.client.pages import Copy, RankContext, copies_of
 from kvcluster.client.session import SessionLease
 from kvcluster.copy.paged import Blocks, EngineKV
+from kvcluster.copy.reslicing import reslice
 from kvcluster.errors import KVClusterError, MismatchError, TransferError, UnavailableError
 from kvcluster.pool.parts import Part
-from kvcluster.protocol.engine import WINDOW, Held
+from kvcluster.protocol.engine import Held, TenantHit
 from kvcluster.store.hits import needed
-from kvcluster.store.records import POOL, Range
+from kvcluster.store.records import POOL, Range, Tenant
+
+_Targets = list[list[tuple[Part, Blocks]]]
+"""For each slice that is loaded, what its pages hold and where that goes."""
 
 
 class Load:
-    def __init__(self, context: RankContext, held: Held, lease: SessionLease | None) -> None:
+    def __init__(
+        self, context: RankContext, held: Held, lease: SessionLease | None, tenant: Tenant
+    ) -> None:
         self.held = held
         self.tokens = held.num_blocks * context.span
         self.pulled_bytes = dict(Counter(held.pulled_bytes) + Counter(held.streamed_bytes))
@@ -27,6 +33,7 @@ class Load:
         self._context = context
         self._lease = lease if held.num_blocks else None
         self._layer_load: LayerLoad | None = None
+        self._tenant = tenant
         self._host_s = 0.0
 
     def read(self, kv: EngineKV, start: int = 0) -> int:
@@ -68,8 +75,8 @@ class Load:
     def _unread(self) -> SessionLease | None:
         return None if self._layer_load else self._lease
 
-    def _targets(self, kv: EngineKV, start: int) -> tuple[range, list[Blocks]]:
-        """Returns the blocks to copy, and each slice's tensors, having checked their room."""
+    def _targets(self, kv: EngineKV, start: int) -> tuple[range, _Targets]:
+        """Returns the blocks to copy, and their targets, having checked their room."""
         stop, layout = self.held.num_blocks, self._context.layout
         if all(part.tail is None for part in layout.parts):
             stop = min(stop, kv.room() or 0)
@@ -79,25 +86,38 @@ class Load:
         )
         for part, target in zip(layout.parts, targets, strict=True):
             _require_room(part, target, blocks)
-        return blocks, targets
+        pairs = list(zip(layout.parts, targets, strict=True))
+        if (source := self.held.source) is None:
+            return blocks, [[pair] for pair in pairs]
+        profile, by_tag = self._context.profile, {part.slice.tag(): (part, t) for part, t in pairs}
+        ours = [each for each in profile.pages if each.tag in by_tag]
+        return blocks, [
+            [
+                reslice(*by_tag[own.tag], each.heads, each.page_bytes)
+                for own in ours
+                if own.overlaps(each)
+            ]
+            for each in source.sources_of(profile, by_tag)
+        ]
 
-    def _copies(self, ranges: Sequence[Range], blocks: range, targets: list[Blocks]) -> list[Copy]:
+    def _copies(self, ranges: Sequence[Range], blocks: range, targets: _Targets) -> list[Copy]:
         copies = []
         for each in ranges:
-            part, target = self._context.layout.parts[each.slice_number], targets[each.slice_number]
             wanted = slice(*(bisect_left(each.blocks, end) for end in (blocks.start, blocks.stop)))
-            ids = target.places(each.blocks[wanted])
-            copies.append(Copy(part, target.planes, each.tier, each.offsets[wanted], ids))
+            for part, target in targets[each.slice_number]:
+                copies += copies_of(
+                    part, target, each.tier, each.offsets[wanted], each.blocks[wanted]
+                )
         return copies
 
     def _run(self, lease: SessionLease, copies: Sequence[Copy]) -> None:
         for copy in copies:
             began_at = time.monotonic()
             copy.run(lease.session, self._context.gpu, to_pool=False)
-            if copy.tier not in (POOL, WINDOW):
+            if copy.tier > POOL:
                 self._host_s += time.monotonic() - began_at
 
-    def _stream(self, lease: SessionLease, blocks: range, targets: list[Blocks]) -> None:
+    def _stream(self, lease: SessionLease, blocks: range, targets: _Targets) -> None:
         """Each call validates the delivery before it. The load's next call validates the last."""
         if not self.held.streamed_bytes:
             return
@@ -126,8 +146,11 @@ class Load:
         context, session = self._context, lease.session
         try:
             copy()
-            is_last = completed is not None
-            if not (self._release() if is_last else session.calls.renew(session.id, lease.number)):
+            if not (
+                session.calls.renew(session.id, lease.number)
+                if completed is None
+                else self._release(len(completed) * context.span)
+            ):
                 raise TransferError("the lease ran out during the copy", "lease")
         except TransferError as error:
             what = "failed_loads" if error.reason == "lease" else "failed_pulls"
@@ -146,11 +169,11 @@ class Load:
             self.copied_tokens = len(completed) * context.span
         return not self.failure
 
-    def _release(self) -> bool:
+    def _release(self, copied_tokens: int = 0) -> bool:
         lease, self._lease = self._lease, None
         try:
             return lease is not None and lease.session.calls.end_load(
-                lease.session.id, lease.number, self._host_s
+                lease.session.id, lease.number, self._host_s, TenantHit(self._tenant, copied_tokens)
             )
         except KVClusterError:
             return False

@@ -5,13 +5,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from kvcluster.client.search import Findings, Found, search
+from kvcluster.client.search import Findings, Found, search_any_slicing
+from kvcluster.client.selection import ALL, Selection
 from kvcluster.errors import RequestHashError
 from kvcluster.index.directory import Directory, Members
 from kvcluster.index.interface import Entry, TierKind
 from kvcluster.keys.request import Request
-from kvcluster.protocol.records import Profile
 from kvcluster.store.hits import needed
+from kvcluster.store.profiles import Profile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,18 +47,31 @@ def look_up(directory: Directory, request: Request, worker: str | None) -> Looku
 
 
 def look_up_all(
-    directory: Directory, requests: Sequence[Request], worker: str | None
+    directory: Directory,
+    requests: Sequence[Request],
+    worker: str | None,
+    selection: Selection = ALL,
 ) -> list[Lookup | RequestHashError]:
-    members, findings = search(directory, requests, lambda each: profiles_of(each, worker))
+    members, findings = search_any_slicing(
+        directory, requests, lambda each: profiles_of(each, worker, selection)
+    )
     if worker is not None and worker not in members.workers:
         return [Lookup(reason=f"no live worker is named {worker!r}")] * len(requests)
+    if selection != ALL and not profiles_of(members, worker, selection):
+        return [Lookup(reason="no worker or stored page matches the selection")] * len(requests)
     return [_best(members, each) for each in findings]
 
 
-def profiles_of(members: Members, worker: str | None) -> list[Profile]:
-    if worker is None:
+def profiles_of(members: Members, worker: str | None, selection: Selection = ALL) -> list[Profile]:
+    """With no worker that is selected, those of the stored pages, which have no labels."""
+    if worker is not None:
+        named = members.workers.get(worker)
+        return [named.profile] if named and selection.matches(named.profile, named.labels) else []
+    if selection == ALL:
         return members.worker_profiles or members.stored_profiles
-    return [members.workers[worker].profile] if worker in members.workers else []
+    live = (w.profile for w in members.workers.values() if selection.matches(w.profile, w.labels))
+    stored = [each for each in members.stored_profiles if selection.matches(each, {})]
+    return list(dict.fromkeys(live)) or stored
 
 
 def _best(members: Members, findings: Findings) -> Lookup | RequestHashError:

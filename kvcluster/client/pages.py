@@ -8,10 +8,12 @@ import torch
 
 from kvcluster.client.session import Session
 from kvcluster.copy import engine_copy
+from kvcluster.copy.paged import Blocks
 from kvcluster.errors import KVClusterError, MismatchError, PoolError, one_line
 from kvcluster.memory.extents import PageShape
 from kvcluster.metrics.counters import Counters
 from kvcluster.pool.parts import Part, RankLayout
+from kvcluster.store.profiles import Profile
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class RankContext:
     layout: RankLayout
+    profile: Profile
     span: int
     """The request's tokens in a block: a page's, times the width of context parallelism."""
     gpu: int | None
@@ -50,9 +53,25 @@ class Copy:
     def run(self, session: Session, gpu: int | None, *, to_pool: bool) -> None:
         if self.planes:
             memory, page = (
-                session.media[self.tier],
-                PageShape(self.part.page_bytes, self.part.starts),
+                session.medium(self.tier),
+                PageShape(self.part.page_bytes, self.part.starts, self.part.strides),
             )
             engine_copy.copy_pages(
                 memory, self.planes, self.offsets, self.ids, to_pool=to_pool, page=page, gpu=gpu
             )
+
+
+def copies_of(
+    part: Part, engine: Blocks, tier: int, offsets: Sequence[int], blocks: Sequence[int]
+) -> list[Copy]:
+    """Returns the copies between these blocks of a request and their pages, one for each of a
+    page's sub-blocks. A load leaves out those before a window, for which an engine has no room."""
+    copies = []
+    for number, ids in enumerate(engine.earlier):
+        kept = [
+            (at, id_) for at, n in zip(offsets, blocks, strict=True) if (id_ := ids[n]) is not None
+        ]
+        places = [at for at, _ in kept], [id_ for _, id_ in kept]
+        copies.append(Copy(part.of_sub_block(number), engine.planes, tier, *places))
+    last = part.of_sub_block(len(copies)) if copies else part
+    return [*copies, Copy(last, engine.planes, tier, offsets, engine.places(blocks))]

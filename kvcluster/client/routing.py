@@ -7,19 +7,20 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from statistics import geometric_mean
 
-from kvcluster.client.search import Findings, Found, search
+from kvcluster.client.search import Findings, Found, search_any_slicing
+from kvcluster.client.selection import Selection
 from kvcluster.errors import ConfigError, KVClusterError, RequestHashError
 from kvcluster.index.directory import Directory, Members, WorkerRecord
 from kvcluster.index.interface import TierKind
-from kvcluster.keys.ranks import group_of
 from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
-from kvcluster.protocol.records import Profile
+from kvcluster.protocol.records import RankRecord
 from kvcluster.routing.cost import Candidate, Prefix
 from kvcluster.routing.pull_cost import MIN_TIMED_BYTES, Missing, PullCost, Puller, pull_cost
 from kvcluster.routing.recent import sample_blocks
 from kvcluster.routing.router import Router
 from kvcluster.routing.speeds import Speeds, levelled
+from kvcluster.store.profiles import Profile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,16 +59,19 @@ class Routing:
         requests: Sequence[Request],
         candidates: Collection[str] | None,
         loads: Mapping[str, int] | None,
+        selection: Selection,
     ) -> list[list[Route]]:
         names, queued = _checked_names(candidates), _checked_loads(loads)
         self._counters.add("routes", len(requests))
 
         def profiles_of(members: Members) -> list[Profile]:
-            return list(dict.fromkeys(each.profile for each in _eligible(members, names)))
+            return list(
+                dict.fromkeys(each.profile for each in _eligible(members, names, selection))
+            )
 
         outage = None
         try:
-            members, findings = search(self._directory, requests, profiles_of)
+            members, findings = search_any_slicing(self._directory, requests, profiles_of)
         except KVClusterError as error:
             self._counters.add("failed_lookups", len(requests))
             members, outage = self._directory.last_populated(), str(error)
@@ -76,7 +80,7 @@ class Routing:
                 members, outage = self._directory.last_populated(), "the index lists no shard"
         if outage:
             findings = [{} for _ in requests]
-        workers = _eligible(members, names)
+        workers = _eligible(members, names, selection)
         speeds = _prefill_speeds(members, workers)
         return [
             self._rank(request, found, members, workers, speeds, queued, outage)
@@ -110,6 +114,15 @@ class Routing:
             if profile in keyed:
                 each = replace(each, prefix=prefixes[profile])
                 each = _with_holdings(each, members, worker, keyed[profile], hits[profile])
+                if own := keyed[profile].own:  # the worker may be unable to pull the other
+                    bare = Candidate(
+                        name=name,
+                        queued_tokens=each.queued_tokens,
+                        speeds=speeds[name],
+                        prefix=each.prefix,
+                    )
+                    with_own = _with_holdings(bare, members, worker, own, own.hit())
+                    each = max(with_own, each, key=lambda candidate: candidate.cached_tokens)
             candidates.append(each)
         routes = []
         for estimate in self._router.route(_length(request), candidates):
@@ -138,17 +151,14 @@ def _with_holdings(
 ) -> Candidate:
     own = {shard for shard, _ in worker.ranks}
     home = members.shards[worker.ranks[0][0]]
-    if not hit or home.geometry is None:
+    if not hit:
         return candidate
-    size, layout = worker.profile.namespace.block_size, home.geometry.layout
-    page_bytes = [layout.page_bytes(group) for group in range(len(layout.groups))]
+    size = worker.profile.namespace.block_size
     local = found.hit(lambda entry: entry.incarnation in own)
     in_pool = found.hit(lambda entry: entry.incarnation in own and entry.tier != TierKind.HOST)
     if home.pull == "never":
         hit = local
-    seconds, num_bytes = (
-        _pull_cost(members, worker, found, hit, page_bytes) if hit > local else (0, 0)
-    )
+    seconds, num_bytes = _pull_cost(members, worker, found, hit) if hit > local else (0, 0)
     speeds = candidate.speeds
     if num_bytes:
         num_tokens = (hit - local) * size
@@ -159,8 +169,10 @@ def _with_holdings(
         speeds = replace(speeds, link_bytes_per_s=num_bytes / seconds)
         bytes_per_token = num_bytes / num_tokens
     else:
-        tags = worker.ranks[0][1].slice_tags
-        growing = (page_bytes[group_of(tag)] for tag in tags if found.tails[tag] is None)
+        tags, tails = worker.ranks[0][1].slice_tags, dict(worker.profile.slices)
+        growing = (
+            p.page_bytes for p in worker.profile.pages if p.tag in tags and tails[p.tag] is None
+        )
         bytes_per_token = sum(growing) / size
     return replace(
         candidate,
@@ -172,23 +184,35 @@ def _with_holdings(
     )
 
 
-def _pull_cost(
-    members: Members, worker: WorkerRecord, found: Found, hit: int, page_bytes: Sequence[int]
-) -> PullCost:
-    own = {shard for shard, _ in worker.ranks}
+def _pull_cost(members: Members, worker: WorkerRecord, found: Found, hit: int) -> PullCost:
+    def loaded_by(rank: RankRecord) -> Collection[bytes]:
+        if found.profile == rank.profile:
+            return rank.slice_tags
+        return [each.tag for each in found.profile.sources_of(rank.profile, rank.slice_tags)]
+
+    own, page_bytes = {shard for shard, _ in worker.ranks}, found.profile.page_bytes
     missing = [
-        Missing(tag, len(blocks) * page_bytes[group_of(tag)], holders)
+        Missing(tag, len(blocks) * page_bytes[tag], holders)
         for tag in found.tails
         for blocks, entries in found.needs(hit, tag)
         if own.isdisjoint(holders := frozenset(entry.incarnation for entry in entries))
     ]
-    ranks = (Puller(rank.slice_tags, members.shards[at].link_speeds) for at, rank in worker.ranks)
+    ranks = (Puller(loaded_by(rank), members.shards[at].link_speeds) for at, rank in worker.ranks)
     return pull_cost(missing, ranks, members.link_names)
 
 
-def _eligible(members: Members, names: frozenset[str] | None) -> list[WorkerRecord]:
-    """Workers on a draining shard count only if there is no other."""
-    asked = [each for each in members.workers.values() if names is None or each.name in names]
+def _eligible(
+    members: Members, names: frozenset[str] | None, selection: Selection
+) -> list[WorkerRecord]:
+    """A worker that is still starting is left out. Those on a draining shard count only if there
+    is no other."""
+    asked = [
+        each
+        for each in members.workers.values()
+        if (names is None or each.name in names)
+        and selection.matches(each.profile, each.labels)
+        and not each.ranks[0][1].is_starting
+    ]
     staying = [w for w in asked if not any(members.shards[s].draining for s, _ in w.ranks)]
     return staying or asked
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from kvcluster.copy.paged import Blocks
-from kvcluster.pool.parts import Part
+from kvcluster.pool.parts import Chunked, Part
 from kvcluster.store.hits import longest_hit, needed
 
 
@@ -44,7 +44,11 @@ class SavePlan:
         is_resumable = np.ones(self._num_blocks, bool)  # at the end of each block
         for present, tail in zip(self._table(len(self.pages)), tails, strict=True):
             gaps = np.cumsum([0, *np.logical_not(present)])
-            first = np.maximum(np.arange(1, len(gaps)) - (tail or len(gaps)), 0)
+            ends = np.arange(1, len(gaps))
+            if isinstance(tail, Chunked):
+                first = ends - ends % tail.blocks
+            else:
+                first = np.maximum(ends - (tail or len(gaps)), 0)
             is_resumable &= gaps[1:] == gaps[first]
         ends = (np.flatnonzero(is_resumable) + 1) * len(self._parts)
         return list(np.searchsorted(self.pages, ends).tolist())
@@ -78,6 +82,8 @@ def _choose(
     part: Part, source: Blocks, num_blocks: int, boundaries: Collection[int]
 ) -> Collection[int]:
     if part.tail is None:
+        if source.earlier:
+            return list(filter(source.has, range(num_blocks)))
         ids = source.ids[:num_blocks]
         return (
             range(len(ids))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kvcluster.client.pages import Copy, RankContext
+from kvcluster.client.pages import RankContext, copies_of
 from kvcluster.client.save_plan import SavePlan
 from kvcluster.client.session import SessionKeeper, SessionLease
 from kvcluster.copy.paged import Blocks, EngineKV, PagedKV
@@ -62,12 +62,10 @@ class Saving:
         given = {part.slice: (part, source) for part, source in zip(parts, sources, strict=True)}
         for each in self._reserved.ranges:
             if found := given.get(self._context.layout.parts[each.slice_number].slice):
-                part, source = found
-                copy = Copy(
-                    part, source.planes, each.tier, each.offsets, source.places(each.blocks)
-                )
+                copies = copies_of(*found, each.tier, each.offsets, each.blocks)
                 try:
-                    copy.run(self._lease.session, self._context.gpu, to_pool=True)
+                    for copy in copies:
+                        copy.run(self._lease.session, self._context.gpu, to_pool=True)
                 except Exception as error:
                     self._context.count_failure("failed_saves", error)
                     self._abort()

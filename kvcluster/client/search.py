@@ -1,7 +1,7 @@
 """Asks the index where requests' blocks are: any number of them in two round trips."""
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain, groupby, islice, pairwise
 from typing import NamedTuple
@@ -11,13 +11,14 @@ from kvcluster.index.directory import Directory, Members
 from kvcluster.index.interface import Entry
 from kvcluster.keys.hasher import BlockHasher, BlockHashes
 from kvcluster.keys.request import Request
-from kvcluster.protocol.records import Profile
+from kvcluster.pool.parts import Tail
 from kvcluster.store.hits import longest_hit, needed
+from kvcluster.store.profiles import Profile, is_worth_reslicing
 
 _COARSE_PROBES = 32
 hasher_for = lru_cache(maxsize=64)(BlockHasher)
 
-Tails = Mapping[bytes, int | None]
+Tails = Mapping[bytes, Tail]
 
 
 class HolderRun(NamedTuple):
@@ -31,10 +32,13 @@ class HolderRun(NamedTuple):
 class Found:
     """What the index lists of one request, in one profile."""
 
+    profile: Profile
     hashes: BlockHashes
     tails: Tails
     runs: list[HolderRun]
     """From block 0, without gaps."""
+    own: "Found | None" = None
+    """If this is another slicing's, what the engine's own has."""
 
     def hit(
         self, counts: Callable[[Entry], bool] = lambda _: True, limit: int | None = None
@@ -64,6 +68,31 @@ _Search = Generator[list[bytes], list[tuple[Entry, ...]], Found]
 """Yields the hashes to probe, and is sent their entries."""
 
 
+def search_any_slicing(
+    directory: Directory,
+    requests: Sequence[Request],
+    profiles_of: Callable[[Members], list[Profile]],
+) -> tuple[Members, list[Findings]]:
+    """As `search`, but a profile finds another slicing's hit where a load would take it."""
+    members, findings = search(directory, requests, lambda m: with_slicings(m, profiles_of(m)))
+    slicings = {profile: members.other_slicings(profile) for profile in profiles_of(members)}
+
+    def best(found: Findings, profile: Profile) -> Found | RequestHashError:
+        own = found[profile]
+        if not (slicings[profile] and isinstance(own, Found)):
+            return own
+        others = (each for each in map(found.get, slicings[profile]) if isinstance(each, Found))
+        other = max(others, key=Found.hit, default=own)
+        return replace(other, own=own) if is_worth_reslicing(own.hit(), other.hit()) else own
+
+    return members, [{p: best(found, p) for p in slicings if p in found} for found in findings]
+
+
+def with_slicings(members: Members, profiles: list[Profile]) -> list[Profile]:
+    others = chain.from_iterable(map(members.other_slicings, profiles))
+    return list(dict.fromkeys((*profiles, *others)))
+
+
 def search(
     directory: Directory,
     requests: Sequence[Request],
@@ -85,7 +114,7 @@ def search(
                     findings[number][profile] = error
                 else:
                     limit = hashes.num_blocks if to_the_end else hashes.num_loadable_blocks
-                    searches[number, profile] = _find(hashes, dict(profile.slices), limit)
+                    searches[number, profile] = _find(profile, hashes, limit)
         members, results = _run_together(directory, list(searches.values()))
         for (number, profile), found in zip(searches, results, strict=True):
             findings[number][profile] = found
@@ -110,9 +139,10 @@ def _run_together(directory: Directory, searches: list[_Search]) -> tuple[Member
             return members, [results[number] for number in range(len(searches))]
 
 
-def _find(hashes: BlockHashes, tails: Tails, limit: int) -> _Search:
+def _find(profile: Profile, hashes: BlockHashes, limit: int) -> _Search:
     """The first probe spreads over the prompt. The second asks for every block between two
     neighbours whose answers differ; between others, it assumes no gap."""
+    tails = dict(profile.slices)
     whole = {tag for tag, tail in tails.items() if tail is None}
     is_plain = len(whole) == len(tails)
     stride = 1 if limit <= 2 * _COARSE_PROBES or not whole else limit // _COARSE_PROBES + 1
@@ -136,7 +166,7 @@ def _find(hashes: BlockHashes, tails: Tails, limit: int) -> _Search:
         if not goes_on(entries):
             break
         runs.append(HolderRun(range(runs[-1].blocks.stop if runs else 0, max(blocks) + 1), entries))
-    return Found(hashes, tails, runs)
+    return Found(profile, hashes, tails, runs)
 
 
 def _of_slices(listed: list[tuple[Entry, ...]], tails: Tails) -> Iterable[frozenset[Entry]]:

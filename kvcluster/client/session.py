@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
@@ -17,7 +17,7 @@ from kvcluster.memory.host import HostMemory
 from kvcluster.memory.mapping import MediaConnection, Shareable
 from kvcluster.memory.page_locks import prepare_in_background
 from kvcluster.memory.relay import Relay
-from kvcluster.protocol.engine import WINDOW, Attachment, EngineApi
+from kvcluster.protocol.engine import Attachment, EngineApi
 from kvcluster.protocol.records import ShardRecord
 from kvcluster.rpc.calls import Channel
 from kvcluster.store.records import POOL
@@ -42,6 +42,7 @@ class Session:
         self.is_answering = True
         self.attachment = attachment
         self._lock = threading.Lock()
+        self._mapping = threading.Lock()
         self._held: set[int] = set()
         self._next_lease = 0
         try:
@@ -58,6 +59,13 @@ class Session:
     def slow_calls(self) -> EngineApi:
         """For calls that may wait on another shard."""
         return self._bind(self._timeouts.pull_s + self._timeouts.call_s)
+
+    def medium(self, number: int) -> Shareable | Relay:
+        """The shard may have added a window since this rank attached."""
+        with self._mapping:
+            if number not in self.media:
+                self.media = self.media | {number: self._map(number)}
+        return self.media[number]
 
     @contextlib.contextmanager
     def lease(self) -> Iterator[int]:
@@ -93,7 +101,7 @@ class Session:
 
     def _map(self, number: int) -> Shareable | Relay:
         try:
-            return self.connection.map(number, prefault=number in (POOL, WINDOW))
+            return self.connection.map(number, prefault=number <= POOL)
         except PoolError as error:
             logger.warning(
                 "%s; %s will copy pages through its socket, which is slower",
@@ -107,7 +115,7 @@ class Session:
         still capturing its CUDA graphs."""
         ordinal = visible_ordinal(self._shard.placement.gpu)
         for number, medium in self.media.items():
-            if number not in (POOL, WINDOW) and isinstance(medium, HostMemory):
+            if number > POOL and isinstance(medium, HostMemory):
                 prepare_in_background(medium, ordinal)
 
     def _bind(self, timeout_s: float) -> EngineApi:
@@ -149,11 +157,12 @@ class SessionKeeper:
             raise UnavailableError(f"{self._shard.name} is not serving this worker")
         return session
 
-    def list_adapters(self, adapters: dict[str, str]) -> None:
-        """From the next beat on. A list over the attachment's limit is left as it was."""
-        rank = replace(self._attachment.rank, adapters=adapters)
-        if len(msgpack.encode(rank)) <= MAX_ATTACHMENT_BYTES:
+    def revise(self, **fields: Any) -> None:
+        """Changes the rank's record at once, unless that would take it over the limit."""
+        rank = replace(self._attachment.rank, **fields)
+        if rank != self._attachment.rank and len(msgpack.encode(rank)) <= MAX_ATTACHMENT_BYTES:
             self._attachment = replace(self._attachment, rank=rank)
+            self._loop.wake()
 
     def close(self) -> None:
         self._loop.close()

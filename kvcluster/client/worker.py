@@ -52,7 +52,11 @@ class Worker:
         self._span = self._namespace.block_size
         gpu = visible_ordinal(shard.placement.gpu)
         self._context = RankContext(
-            layout=self._layout, span=self._span, gpu=gpu, counters=self._counters
+            layout=self._layout,
+            profile=self._profile,
+            span=self._span,
+            gpu=gpu,
+            counters=self._counters,
         )
         self._hasher = BlockHasher(self._namespace)
         self._sessions = SessionKeeper(shard, attachment)
@@ -109,7 +113,8 @@ class Worker:
         hashes = self._hash(request)
         num_blocks, position = self._read_so_far(hashes, tokens) if hashes else (0, 0)
         # A state is worth nothing except at a block's end, which is where `position` must be.
-        boundaries = [] if self._has_state and position % self.block_size else [num_blocks]
+        is_at_end = position == num_blocks * self.block_size
+        boundaries = [num_blocks] if is_at_end or not self._has_state else []
         saving = Saving(
             self._context, SavePlan(self._layout.parts, None, num_blocks, boundaries), position
         )
@@ -178,13 +183,14 @@ class Worker:
         began_at = time.monotonic()
         self._counters.add("loads")
         with contextlib.ExitStack() as stack:
-            held, lease, failure = Held(), None, None
+            held, lease, failure, tenant = Held(), None, None, None
             hashes = self._hash(request, is_load=True)
             num_blocks = hashes.num_loadable_blocks if hashes else 0
             if max_tokens is not None:
                 num_blocks = min(num_blocks, max_tokens // self._span)
             if hashes and num_blocks:
                 chain = self._chain(request, hashes, num_blocks, began_at)
+                tenant = chain.origin.salt
                 if may_be_agreed and max_tokens == num_blocks * self._span:
                     chain = replace(chain, is_agreed=True)
                 try:
@@ -200,7 +206,7 @@ class Worker:
             for transport, num_bytes in held.pulled_bytes.items():
                 self._counters.add(f"pulled_bytes.{transport}", num_bytes)
             boundaries = self._boundaries(hashes, held.shared_blocks) if hashes else []
-            load = Load(self._context, held, lease)
+            load = Load(self._context, held, lease, tenant)
             if hashes:
                 stack.callback(self._reporter.note_load, hashes, load, failure)
             stack.callback(load.close)
@@ -227,7 +233,7 @@ class Worker:
         read = hashes.num_tokens if tokens is None else tokens
         if not 0 <= read <= hashes.num_tokens:
             raise MismatchError(f"tokens={read} is not within the request's {hashes.num_tokens}")
-        num_blocks = read // self._span
+        num_blocks = min(read // self._span, hashes.num_blocks)
         return num_blocks, read if self._span == self.block_size else num_blocks * self.block_size
 
     def _boundaries(self, hashes: BlockHashes, shared_blocks: int) -> list[int]:

@@ -97,6 +97,8 @@ class CacheConfig(_Section):
     eviction: Annotated[Literal["adaptive", "lru"], BeforeValidator(_lower_case)] = "adaptive"
     spill: bool = True
     pull: Annotated[Literal["auto", "always", "never"], BeforeValidator(_lower_case)] = "auto"
+    share_across_tp: bool = True
+    tenant_share: Annotated[float, BeforeValidator(_not_bool), Field(ge=0, le=1)] | None = None
 
 
 class Timeouts(_Section):

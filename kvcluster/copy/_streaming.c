@@ -31,7 +31,8 @@ enum {
 // As in kernels.cu.
 typedef struct {
   int64_t address, block_stride, token_stride, head_stride;
-  int64_t tokens, heads, piece_bytes, page_offset;
+  int64_t tokens, heads, piece_bytes;
+  int64_t page_offset, page_token_stride, page_head_stride;
 } Plane;
 
 typedef struct {
@@ -113,10 +114,11 @@ static void finish(Lanes* lanes) {}
 
 static void copy_block(const Job* job, const Plane* plane, const Page* page, Lanes* lanes) {
   const size_t size = plane->piece_bytes;
-  char* stored = job->pool + page->offset + plane->page_offset;
+  char* first = job->pool + page->offset + plane->page_offset;
   char* block = (char*)(intptr_t)plane->address + page->block * plane->block_stride;
   for (int64_t token = 0; token < plane->tokens; token++) {
-    for (int64_t head = 0; head < plane->heads; head++, stored += size) {
+    for (int64_t head = 0; head < plane->heads; head++) {
+      char* stored = first + token * plane->page_token_stride + head * plane->page_head_stride;
       char* engine = block + token * plane->token_stride + head * plane->head_stride;
       char *to = job->to_pool ? stored : engine, *from = job->to_pool ? engine : stored;
       if (job->streams && size >= MIN_STREAMED_BYTES) {

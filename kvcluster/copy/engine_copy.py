@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from kvcluster.copy import gpu_copy, host_copy, torch_cuda
-from kvcluster.copy.planes import StridedBytes, plane_extents
+from kvcluster.copy.planes import StridedBytes, plane_extents, plane_spans
 from kvcluster.errors import PoolError
 from kvcluster.memory.device import DeviceMemory
 from kvcluster.memory.extents import PageShape
@@ -96,7 +96,7 @@ def _copy_relayed(
     """Goes through a few pages of our own. Only the planes' parts of a page move."""
     step = min(max(_RELAYED_BYTES // page.size, 1), len(offsets))
     stage = HostBuffer(mmap.mmap(-1, step * page.size, mmap.MAP_PRIVATE))
-    sizes = [plane[0].nbytes for plane in planes]
+    sizes = plane_spans(list(map(strided_bytes, planes)), page)
     for first in range(0, len(offsets), step):
         some, ids = offsets[first : first + step], blocks[first : first + step]
         staged = range(0, len(some) * page.size, page.size)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from kvcluster.copy import kernels
-from kvcluster.copy.planes import StridedBytes, plane_extents
+from kvcluster.copy.planes import StridedBytes, plane_extents, plane_spans
 from kvcluster.memory.cuda import import_cupy, on_gpu, queue_copies
 from kvcluster.memory.device import DeviceMemory
 from kvcluster.memory.extents import PageShape
@@ -32,7 +32,7 @@ def copy_device_pages(
     page: PageShape,
 ) -> None:
     """One kernel launch copies all planes of all pages."""
-    launch = kernels.copy_launch(planes, offsets, blocks, page.starts)
+    launch = kernels.copy_launch(planes, offsets, blocks, page)
     with _launcher(memory, stream, launch, to_pool) as run:
         run(0, len(offsets))
 
@@ -53,8 +53,8 @@ def copy_host_pages(
     """
     step = max(_STAGE_BYTES // page.size, 1)
     staged = [number % step * page.size for number in range(len(offsets))]
-    launch = kernels.copy_launch(planes, staged, blocks, page.starts)
-    sizes = [plane.block_bytes for plane in planes]
+    launch = kernels.copy_launch(planes, staged, blocks, page)
+    sizes = plane_spans(planes, page)
     with (
         _stage(ordinal, step * page.size) as stage,
         _launcher(stage, stream, launch, to_pool) as run,

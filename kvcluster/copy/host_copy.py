@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kvcluster.copy import numpy_copy
 from kvcluster.copy.numpy_copy import Bytes
-from kvcluster.copy.planes import StridedBytes, page_table, plane_table
+from kvcluster.copy.planes import StridedBytes, page_table, plane_spans, plane_table
 from kvcluster.errors import PoolError
 from kvcluster.memory.extents import PageShape, joint_runs
 
@@ -70,7 +70,7 @@ def copy_strided(
     assert _compiled is not None
     pages = page_table(offsets, blocks)
     _require_within(len(pool), planes, page, pages)
-    _run(_compiled, pool, planes, page.starts, pages, to_pool)
+    _run(_compiled, pool, planes, page, pages, to_pool)
 
 
 def copy_slots(
@@ -83,9 +83,9 @@ def copy_slots(
         StridedBytes(origin.ctypes.data, shape, (1, 0, 0)),
         page_table(destination, source),
     )
-    _require_within(len(to), [plane], PageShape(page_bytes, [0]), pages)
+    _require_within(len(to), [plane], page := PageShape(page_bytes, [0]), pages)
     if _compiled:
-        _run(_compiled, to, [plane], [0], pages, to_pool=True)
+        _run(_compiled, to, [plane], page, pages, to_pool=True)
         return
     runs = joint_runs(source, destination, page_bytes)
     for (start, size), (target, _) in zip(*runs, strict=True):
@@ -104,7 +104,7 @@ def _require_within(
     pool_bytes: int, planes: Sequence[StridedBytes], page: PageShape, pages: NDArray[np.int64]
 ) -> None:
     offsets, blocks = pages.T
-    end = max(start + plane.block_bytes for start, plane in zip(page.starts, planes, strict=True))
+    end = max(map(sum, zip(page.starts, plane_spans(planes, page), strict=True)))
     if end > page.size:
         raise PoolError(f"a tensor's block does not fit in a page of {page.size} bytes")
     if offsets.min() < 0 or int(offsets.max()) + end > pool_bytes:
@@ -117,10 +117,10 @@ def _run(
     copy: Callable[..., None],
     pool: Bytes,
     planes: Sequence[StridedBytes],
-    starts: Sequence[int],
+    page: PageShape,
     pages: NDArray[np.int64],
     to_pool: bool,
 ) -> None:
     num_bytes = len(pages) * sum(plane.block_bytes for plane in planes)
     streams = num_bytes >= _STREAMED_BYTES
-    copy(pool, plane_table(planes, starts), pages, to_pool, streams, num_threads_for(num_bytes))
+    copy(pool, plane_table(planes, page), pages, to_pool, streams, num_threads_for(num_bytes))

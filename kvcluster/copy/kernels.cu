@@ -7,11 +7,12 @@ struct alignas(16) Bytes16 {
   u64 low, high;
 };
 
-// One engine tensor. A page holds its block as `tokens * heads` pieces, back to back.
-// All sizes are in bytes. A block that is contiguous in the engine is a single piece.
+// One engine tensor. Its block is `tokens * heads` pieces, which have strides of their own in a
+// page. All sizes are in bytes. A block that is contiguous on both sides is a single piece.
 struct Plane {
   i64 address, block_stride, token_stride, head_stride;
-  i64 tokens, heads, piece_bytes, page_offset;
+  i64 tokens, heads, piece_bytes;
+  i64 page_offset, page_token_stride, page_head_stride;
 };
 
 // blockIdx.x is the page and blockIdx.y the plane. `pages` holds, for each page, its offset
@@ -19,7 +20,7 @@ struct Plane {
 template <typename Word>
 __device__ void copy_pages(char* pool, const Plane* planes, const i64* pages, int to_pool) {
   const Plane plane = planes[blockIdx.y];
-  Word* page = (Word*)(pool + pages[2 * (i64)blockIdx.x] + plane.page_offset);
+  char* page = pool + pages[2 * (i64)blockIdx.x] + plane.page_offset;
   char* block = (char*)plane.address + pages[2 * (i64)blockIdx.x + 1] * plane.block_stride;
   const unsigned heads = plane.heads;
   const unsigned piece_words = plane.piece_bytes / sizeof(Word);
@@ -27,15 +28,18 @@ __device__ void copy_pages(char* pool, const Plane* planes, const i64* pages, in
 
   for (unsigned i = threadIdx.x; i < words; i += blockDim.x) {
     Word* engine = (Word*)block + i;
+    Word* stored = (Word*)page + i;
     if (words != piece_words) {
-      const unsigned piece = i / piece_words;
-      char* start = block + piece / heads * plane.token_stride + piece % heads * plane.head_stride;
-      engine = (Word*)start + i % piece_words;
+      const unsigned piece = i / piece_words, word = i % piece_words;
+      const unsigned token = piece / heads, head = piece % heads;
+      char* in_page = page + token * plane.page_token_stride + head * plane.page_head_stride;
+      engine = (Word*)(block + token * plane.token_stride + head * plane.head_stride) + word;
+      stored = (Word*)in_page + word;
     }
     if (to_pool) {
-      page[i] = *engine;
+      *stored = *engine;
     } else {
-      *engine = page[i];
+      *engine = *stored;
     }
   }
 }

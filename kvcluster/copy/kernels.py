@@ -33,12 +33,12 @@ def copy_launch(
     planes: Sequence[StridedBytes],
     offsets: Sequence[int],
     blocks: Sequence[int],
-    starts: Sequence[int] | None = None,
+    page: PageShape | None = None,
 ) -> Launch:
     """One launch for all planes and pages, with the widest word that every address allows."""
-    starts = starts or PageShape.packed(plane.block_bytes for plane in planes).starts
-    rows, pages = plane_table(planes, starts), page_table(offsets, blocks)
-    in_bytes = np.append(rows[:, (0, 1, 2, 3, 6, 7)], pages[:, 0])
+    page = page or PageShape.packed(plane.block_bytes for plane in planes)
+    rows, pages = plane_table(planes, page), page_table(offsets, blocks)
+    in_bytes = np.append(rows[:, (0, 1, 2, 3, 6, 7, 8, 9)], pages[:, 0])
     bits = int(np.bitwise_or.reduce(in_bytes))
     word = next(size for size in (16, 4, 1) if bits % size == 0)
     grid = (len(offsets), len(planes))

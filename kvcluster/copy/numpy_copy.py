@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from kvcluster.memory.extents import PageShape
@@ -18,12 +19,14 @@ def copy_pages(
 ) -> None:
     """`pages` is a `page_table`."""
     sizes = [plane[0].size for plane in planes]
-    page_bytes, starts = page
+    page_bytes = page.size
     pool = pool[pages[0, 0] % page_bytes :]  # a window's pages start at its slots, not at 0
-    table = pool[: len(pool) // page_bytes * page_bytes].reshape(-1, page_bytes)
+    strides = page.strides or [(plane[0, 0].size, plane.shape[3]) for plane in planes]
     stored = [
-        table[:, start : start + size].reshape(-1, *plane.shape[1:])
-        for plane, start, size in zip(planes, starts, sizes, strict=True)
+        as_strided(
+            pool[start:], (len(pool) // page_bytes, *plane.shape[1:]), (page_bytes, *steps, 1)
+        )
+        for plane, start, steps in zip(planes, page.starts, strides, strict=True)
     ]
     slots, ids = pages[:, 0] // page_bytes, pages[:, 1]
     sources, destinations = (planes, stored) if to_pool else (stored, planes)

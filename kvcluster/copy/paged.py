@@ -38,9 +38,15 @@ class Blocks:
     """In page order, each `(blocks, tokens, heads, width)`. Views of the engine's memory."""
     ids: Sequence[int | None]
     """For each of the request's first blocks, its place in the planes."""
+    earlier: Sequence[Sequence[int | None]] = ()
+    """Where a page is several of the engine's blocks, `ids` has the last, and this the others."""
 
     def has(self, block: int) -> bool:
-        return block < len(self.ids) and self.ids[block] is not None
+        return (
+            block < len(self.ids)
+            and self.ids[block] is not None
+            and all(ids[block] is not None for ids in self.earlier)
+        )
 
     def places(self, blocks: Sequence[int]) -> list[int]:
         """Returns the places of these blocks, which ascend."""
@@ -111,8 +117,10 @@ class EngineKV:
 
     def _paged(self, row: int) -> Blocks:
         if row not in self._checked:
-            views = self._views[row]
-            self._checked[row] = Blocks(views, self._ids(self._layout.parts[row], views))
+            views, part = self._views[row], self._layout.parts[row]
+            ids, step = self._ids(part, views), part.sub_blocks
+            *earlier, last = (ids[first::step] for first in range(step))
+            self._checked[row] = Blocks(views, last, earlier)
         return self._checked[row]
 
     def _ids(self, part: Part, views: list[torch.Tensor]) -> list[int | None]:
@@ -142,7 +150,7 @@ def empty_layers(
     layers: list[tuple[torch.Tensor, ...]] = [()] * layout.num_layers
     for part in layout.parts:
         length = num_tokens
-        if crop_windows and part.tail is not None:
+        if crop_windows and isinstance(part.tail, int):
             length = min(length, part.tail * layout.block_size)
         for plane in part.planes:
             shape = plane.shape if part.kind == "state" else (length, *plane.shape)

@@ -8,8 +8,8 @@ from kvcluster.errors import DeploymentError
 from kvcluster.protocol.records import Geometry
 from kvcluster_actors.release import Release, installed_version
 
-# Old and new shards would not find each other, or attached engines could not attach again.
-_NEED_A_STOP = ("redis_url", "block_size", "tensor_parallel", "stage_layers")
+# Old and new shards would not find each other, or would give engines different block sizes.
+_NEED_A_STOP = ("redis_url", "block_size")
 
 
 def changes(config: Config, running: Iterable[Release]) -> list[str]:
@@ -28,13 +28,8 @@ def model_changes(geometry: Geometry | None, running: Geometry | None) -> list[s
     return ["model (its config or weights)"] if geometry and geometry != running else []
 
 
-def require_rollable(
-    name: str, changed: list[str], geometry: Geometry | None, running: Geometry | None
-) -> None:
-    obstacles = [key for key in changed if key in _NEED_A_STOP]
-    if not obstacles and geometry and running and geometry.layout != running.layout:
-        obstacles = ["page geometry (model or dtype)"]
-    if obstacles:
+def require_rollable(name: str, changed: list[str]) -> None:
+    if obstacles := [key for key in changed if key in _NEED_A_STOP]:
         raise unrollable(name, obstacles)
 
 

@@ -42,7 +42,7 @@ def local(
 ) -> Cluster:
     """Starts Ray nodes, Redis and a deployment on loopback. Closing the cluster removes them.
 
-    `model` replaces the config's. With neither, the first engine to attach sets the geometry.
+    `model` replaces the config's. With neither, the first engine's model becomes the default.
     The config's `redis_url` is not used.
     """
     return start_local(model, nodes, load_config(config or {}), dashboard=False)[0]

@@ -210,7 +210,7 @@ def _require_same(
     config: Config, running: list[Release], geometry: Geometry | None, theirs: Geometry | None
 ) -> None:
     if changed := changes(config, running) or model_changes(geometry, theirs):
-        require_rollable(config.name, changed, geometry, theirs)
+        require_rollable(config.name, changed)
         raise DeploymentError(
             f"{config.name!r} is already deployed with another {', '.join(changed)}; "
             "run this again with --roll to replace its shards one at a time"

@@ -53,7 +53,7 @@ def roll(config: Config, geometry: Geometry | None, tell: Callable[[str], None])
     changed = changes(config, [running, *shards]) or model_changes(geometry, running_geometry)
     if not changed:
         return Rolled()
-    require_rollable(config.name, changed, geometry, running_geometry)
+    require_rollable(config.name, changed)
     if on_ray.uses_gpus(config) != running.on_gpus:
         raise unrollable(config.name, ["pool.device"])
     is_new_model = bool(model_changes(geometry, running_geometry))

@@ -1,10 +1,12 @@
 """A Ray Serve request router on top of `Cluster.route`. docs/routing.md shows its use."""
 
 import asyncio
+import inspect
 import logging
 import time
 import weakref
 from collections import Counter
+from collections.abc import Awaitable
 from typing import Any
 
 from ray import serve
@@ -48,8 +50,11 @@ class KVClusterRouter(RequestRouter):  # type: ignore[misc]
         """Takes `request_router_kwargs`, which are those of `kvcluster.connect`."""
         self._address = name, redis_url
 
-    def request_of(self, pending_request: PendingRequest) -> Request | None:
-        """The first `Request` among the call's arguments. Override it to build one from others."""
+    def request_of(
+        self, pending_request: PendingRequest
+    ) -> Request | Awaitable[Request | None] | None:
+        """The first `Request` among the call's arguments. Override it to build one from others,
+        as a coroutine if that takes time."""
         arguments = (*pending_request.args, *pending_request.kwargs.values())
         return next((each for each in arguments if isinstance(each, Request)), None)
 
@@ -90,6 +95,8 @@ class KVClusterRouter(RequestRouter):  # type: ignore[misc]
         # Serve asks again while all are full, and `route` would count each as another request.
         if key not in self._routes:
             request = self.request_of(pending_request)
+            if inspect.isawaitable(request):
+                request = await request
             if request is None or (cluster := await self._connected()) is None:
                 return []
             routes = await cluster.route_async(

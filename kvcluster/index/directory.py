@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvcluster.index.interface import Entry, Index, Registry
-from kvcluster.protocol.records import Profile, RankRecord, ShardRecord
+from kvcluster.keys.namespace import Namespace
+from kvcluster.protocol.records import RankRecord, ShardRecord
+from kvcluster.store.profiles import Profile
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,19 @@ class Members:
         self.workers = _workers(ordered)
         self.worker_profiles = list(dict.fromkeys(each.profile for each in self.workers.values()))
         self.stored_profiles = list(dict.fromkeys(p for shard in ordered for p in shard.stored))
+        self.shares_across_tp = all(shard.shares_across_tp for shard in ordered)
+        self._by_namespace: dict[Namespace, dict[Profile, None]] = {}
+        for profile in (*(r.profile for s in ordered for r in s.ranks), *self.stored_profiles):
+            self._by_namespace.setdefault(profile.namespace, {})[profile] = None
+
+    def profiles_in(self, namespace: Namespace) -> list[Profile]:
+        """Returns those of attached ranks and of stored pages."""
+        return list(self._by_namespace.get(namespace, ()))
+
+    def other_slicings(self, profile: Profile) -> list[Profile]:
+        """Returns the profiles of other tensor-parallel sizes whose pages this one may load."""
+        same = self.profiles_in(profile.namespace) if self.shares_across_tp else []
+        return list(filter(profile.can_reslice, same))
 
     def prefill_speed(self, worker: str) -> float | None:
         """In tokens a second, from the first of its ranks that has been timed."""

@@ -68,9 +68,19 @@ class RequestEncoder:
         self._note_covered_text(values, ~is_text, start)
         return keyed
 
-    def blocks(self, key_tokens: NDArray[Any], start: int = 0) -> tuple[bytes, Sequence[int]]:
-        """The bytes of the whole blocks from the boundary `start`, and where each block ends."""
-        block_size = self._namespace.block_size
+    def lead(self, key_tokens: NDArray[Any]) -> bytes:
+        """The bytes of the first `lookahead` tokens. Blocks are cut from those after them, so that
+        each block's hash covers as many tokens past its end."""
+        size = self._namespace.lookahead
+        return self._pieces(key_tokens[:size], 0, size)[0] if size else b""
+
+    def blocks(self, key_tokens: NDArray[Any], start: int) -> tuple[bytes, Sequence[int]]:
+        """The bytes of the whole blocks from the position `start`, and where each block ends."""
+        return self._pieces(key_tokens, start, self._namespace.block_size)
+
+    def _pieces(
+        self, key_tokens: NDArray[Any], start: int, block_size: int
+    ) -> tuple[bytes, Sequence[int]]:
         num_blocks = len(key_tokens) // block_size
         num_tokens = num_blocks * block_size
         rows = np.empty((num_blocks, 2 + block_size), "<u4")

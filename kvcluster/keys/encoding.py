@@ -26,6 +26,7 @@ class Tag(IntEnum):
     COMPUTE_DTYPE = 10
     SPECULATIVE = 11
     PLACEHOLDERS = 12
+    LOOKAHEAD = 13
     # The whole request
     NAMESPACE = 32
     SALT = 33

@@ -26,7 +26,7 @@ class BlockHashes:
         self._is_uniform = isinstance(ends, range) and ends.start == ends.step
         self.num_tokens = num_tokens
         self.num_blocks = len(ends)
-        self.num_loadable_blocks = max(num_tokens - 1, 0) // block_size
+        self.num_loadable_blocks = min(max(num_tokens - 1, 0) // block_size, len(ends))
         """An engine must compute the last token itself, to have its logits."""
 
     def at(self, blocks: Iterable[int]) -> list[bytes]:
@@ -60,10 +60,11 @@ class BlockHashes:
 class HashStream:
     """One request whose tokens arrive in pieces. `BlockHasher.stream` makes one."""
 
-    def __init__(self, head: bytes, encoder: RequestEncoder, block_size: int) -> None:
+    def __init__(self, head: bytes, encoder: RequestEncoder, namespace: Namespace) -> None:
         self._running = hashlib.sha256(head)
         self._encoder = encoder
-        self._block_size = block_size
+        self._block_size = namespace.block_size
+        self._lookahead = namespace.lookahead
         self._unhashed: NDArray[Any] = np.empty(0, np.uint32)
         self._failure: RequestHashError | None = None
         self.num_tokens = 0
@@ -86,14 +87,20 @@ class HashStream:
     def _extend(self, tokens: Any) -> list[bytes]:
         piece = self._encoder.key_tokens(tokens, self.num_tokens)
         pending = np.concatenate([self._unhashed, piece.astype(np.uint32)])
-        body, ends = self._encoder.blocks(pending, len(self.hashes) * self._block_size)
+        if self.num_tokens < self._lookahead <= len(pending):
+            self._running.update(self._encoder.lead(pending))
+            pending = pending[self._lookahead :]
+        self.num_tokens += len(piece)
+        if self.num_tokens < self._lookahead:
+            self._unhashed = pending
+            return []
+        body, ends = self._encoder.blocks(pending, self.num_tokens - len(pending))
         completed, start = [], 0
         for end in ends:
             self._running.update(body[start:end])
             completed.append(self._running.digest())
             start = end
         self._unhashed = pending[len(ends) * self._block_size :].copy()
-        self.num_tokens += len(piece)
         self.hashes += completed
         return completed
 
@@ -109,10 +116,11 @@ class BlockHasher:
             encoder = RequestEncoder(self.namespace, request)
             key_tokens = encoder.key_tokens(request.tokens)
             encoder.check_length(len(key_tokens))
-            body, ends = encoder.blocks(key_tokens)
+            lookahead = self.namespace.lookahead
+            head = self._head + encoder.head + encoder.lead(key_tokens)
+            body, ends = encoder.blocks(key_tokens[lookahead:], lookahead)
         except Exception as error:
             raise _as_refusal(error) from None
-        head = self._head + encoder.head
         return BlockHashes(head, body, ends, len(key_tokens), self.namespace.block_size)
 
     def stream(self, request: Request, prompt_length: int | None = None) -> HashStream:
@@ -123,7 +131,7 @@ class BlockHasher:
         """
         try:
             encoder = RequestEncoder(self.namespace, request)
-            stream = HashStream(self._head + encoder.head, encoder, self.namespace.block_size)
+            stream = HashStream(self._head + encoder.head, encoder, self.namespace)
             stream.extend(request.tokens)
             encoder.check_length(max(stream.num_tokens, prompt_length or 0))
         except Exception as error:

@@ -1,6 +1,7 @@
 """What determines an engine's KV apart from the request."""
 
 import hashlib
+import json
 from dataclasses import dataclass
 
 from kvcluster.errors import ConfigError, ModelError
@@ -25,6 +26,7 @@ class Namespace:
     block_size: int
     vocab_size: int | None
     speculative: str = ""
+    lookahead: int = 0
     placeholder_tokens: tuple[int, ...] = ()
     max_stable_tokens: int | None = None
     """Only refuses requests, so it is not hashed."""
@@ -45,10 +47,11 @@ class Namespace:
             dtype=model.dtype,
             compute_dtype=model.compute_dtype,
             rope=model.rope,
-            config_digest=model.config_digest,
+            config_digest=model.config_digest or _digest_of_shapes(model),
             block_size=block_size,
             vocab_size=model.vocab_size,
             speculative=model.speculative,
+            lookahead=model.lookahead,
             placeholder_tokens=tuple(sorted(set(model.placeholder_tokens))),
             max_stable_tokens=model.max_stable_tokens,
         )
@@ -68,5 +71,19 @@ class Namespace:
             text_field(Tag.SPECULATIVE, self.speculative),
             # Some models' placeholders are negative: those are taken in two's complement.
             numbers_field(Tag.PLACEHOLDERS, *(t % NUMBER_LIMIT for t in self.placeholder_tokens)),
+            numbers_field(Tag.LOOKAHEAD, self.lookahead) if self.lookahead else b"",
         )
         return hashlib.sha256(b"".join(fields)).digest()
+
+
+def _digest_of_shapes(model: ModelSpec) -> str:
+    """Stands in for the config of a model that was described without one."""
+    groups = [
+        [
+            *(group.kind, list(group.layers), group.window, group.is_chunked),
+            None if group.opaque else [group.kv_heads, group.head_dim, group.v_head_dim],
+            [[each.role, each.shape, each.dtype, each.parts] for each in group.states],
+        ]
+        for group in model.groups
+    ]
+    return hashlib.sha256(json.dumps([model.num_layers, groups]).encode()).hexdigest()

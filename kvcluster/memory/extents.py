@@ -16,6 +16,9 @@ class PageShape(NamedTuple):
     size: int
     starts: Sequence[int]
     """Where each of the planes to copy begins in a page."""
+    strides: Sequence[tuple[int, int]] = ()
+    """For each, the page's bytes from one token to the next, and from one head to the next. With
+    none, each plane is contiguous there."""
 
     @classmethod
     def packed(cls, plane_bytes: Iterable[int]) -> "PageShape":

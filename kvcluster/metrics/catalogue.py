@@ -56,8 +56,11 @@ EVENTS = _counter("events", "A shard's other counters.", "event", ("index_rebuil
 CAPACITY_BYTES = Metric("capacity_bytes", "gauge", "A tier's size.", ("tier",))
 USED_BYTES = Metric("used_bytes", "gauge", "Its bytes in use.", ("tier",))
 SUB_POOL_BYTES = Metric("sub_pool_bytes", "gauge", "Bytes of stored pages.", ("tier", "sub_pool"))
+TENANT_BYTES = Metric("tenant_bytes", "gauge", "A tenant's bytes in all tiers.", ("tenant",))
+TENANT_HIT_TOKENS = _counter("tenant_hit_tokens", "Tokens loaded for it.", "tenant", ("other",))
 LEASES = Metric("leases", "gauge", "Leases held.", ("tier",))
 ATTACHED_RANKS = Metric("attached_ranks", "gauge", "Engine ranks attached.")
+REFUSED_WORKERS = Metric("refused_workers", "gauge", "Workers lately refused an attachment.")
 
 # Counted by the supervisor.
 SHARDS = Metric("shards", "gauge", "Shards that are serving, waiting or failed.", ("state",))
@@ -88,8 +91,11 @@ OF_SHARD = (
     CAPACITY_BYTES,
     USED_BYTES,
     SUB_POOL_BYTES,
+    TENANT_BYTES,
+    TENANT_HIT_TOKENS,
     LEASES,
     ATTACHED_RANKS,
+    REFUSED_WORKERS,
 )
 
 Series = tuple[Metric, tuple[str, ...]]

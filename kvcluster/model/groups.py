@@ -38,6 +38,10 @@ class OpaquePage:
     """Names that layout. It is part of the storage key."""
     shape: tuple[int, ...]
     """The last axis counts bytes. Others let the engine's page be in several pieces."""
+    sub_blocks: int = 1
+    """How many of the engine's blocks, each of that shape, make a page, where they are shorter."""
+    is_split: bool = False
+    """The ranks hold equal parts of the last axis, in order, so another engine can re-slice it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +53,8 @@ class LayerGroup:
     """Positions in the model's stack, ascending."""
     window: int | None = None
     """A token attends to itself and to at most `window - 1` before it."""
+    is_chunked: bool = False
+    """A window that does not slide: a token attends within its own chunk of `window` tokens."""
     kv_heads: int = 1
     head_dim: int = 0
     """For MLA, the latent's width."""
@@ -65,6 +71,10 @@ class LayerGroup:
         """Across its layers, for one token or for one state. States have their own dtypes."""
         row = self.kv_heads * (self.head_dim + self.v_head_dim) * ELEMENT_BYTES[dtype]
         return len(self.layers) * (row + sum(each.num_bytes for each in self.states))
+
+    @property
+    def has_head_axis(self) -> bool:
+        return self.opaque is None or self.opaque.is_split
 
     def for_rank(self, tp: int) -> "LayerGroup":
         """What each of `tp` tensor-parallel ranks holds. Raises `ModelError` if indivisible."""

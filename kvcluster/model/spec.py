@@ -11,10 +11,10 @@ from kvcluster.model.groups import LayerGroup
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """Build one with `from_hf`."""
+    """Build one with `from_hf`, or from `LayerGroup`s as docs/models.md shows."""
 
     name: str
-    """For people only: no key depends on it."""
+    """`status` shows it, and `route` selects by it. No key depends on it."""
     model_type: str
     num_layers: int
     groups: tuple[LayerGroup, ...]
@@ -27,6 +27,8 @@ class ModelSpec:
     """Tokens that stand for media. One outside every media run makes a request uncacheable."""
     speculative: str = ""
     """Speculative decoding settings that change KV."""
+    lookahead: int = 0
+    """How many tokens after a block its KV depends on, as that of a draft model may."""
     weights: str | None = None
     """A resolved commit, a content digest or the user's version; None if only a config was read."""
     quantization: str = ""

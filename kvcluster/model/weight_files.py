@@ -3,12 +3,13 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from kvcluster.errors import ModelError
 from kvcluster.model.fields import Fields
+from kvcluster.model.file_digests import digest_files
+from kvcluster.model.snapshots import snapshot_commit
 from kvcluster.model.sources import read_json
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
@@ -16,11 +17,11 @@ _INDEX_SUFFIX = ".index.json"
 # These decide which tensors are loaded and what is computed from them.
 _STEERING_SUFFIXES = (_INDEX_SUFFIX, "adapter_config.json", ".py")
 _TRAINER_STATE = ("optimizer", "rng_state", "scaler", "scheduler", "training_args")
-_NUM_READERS = 8
 
 
 def digest_weights(folder: Path, config: Mapping[str, Any]) -> str | None:
-    """Reads every byte, through links: no size or time stamp stands in for content.
+    """Returns "sha256:" and a digest of the content, through links. An unedited snapshot in the
+    hub's cache gives "commit:" and its commit, as its hub name does.
 
     None if the folder holds no weights. Raises `ModelError` if one that it names is unreadable.
     """
@@ -45,14 +46,7 @@ def digest_weights(folder: Path, config: Mapping[str, Any]) -> str | None:
     if not weights:
         return None
     names = sorted(weights | {name for name in listed if name.endswith(_STEERING_SUFFIXES)})
-    with ThreadPoolExecutor(_NUM_READERS) as readers:
-        digests = list(readers.map(_digest_file, (folder / name for name in names)))
+    digests = digest_files(folder, names)
+    if commit := snapshot_commit(folder, dict(zip(names, digests, strict=True))):
+        return f"commit:{commit}"
     return f"sha256:{hashlib.sha256(json.dumps([names, digests]).encode()).hexdigest()}"
-
-
-def _digest_file(file: Path) -> str:
-    try:
-        with file.open("rb") as content:
-            return hashlib.file_digest(content, "sha256").hexdigest()
-    except OSError as error:
-        raise ModelError(f"cannot read {file}: {error.strerror}") from None

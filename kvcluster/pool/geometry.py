@@ -14,6 +14,8 @@ from kvcluster.errors import PoolError
 from kvcluster.pool.layout import PageLayout
 from kvcluster.pool.specs import MambaSpec, Spec
 
+_ADDRESS_ORDER = ("up", "float", "down")
+
 
 @dataclass(frozen=True)
 class Band:
@@ -37,6 +39,26 @@ class Band:
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """All that an allocator needs to know of a layout. Layouts with equal ones share bands."""
+
+    page_bytes: tuple[int, ...]
+    """Each size once, in address order."""
+    padding_bytes: int
+
+    @classmethod
+    def of(cls, specs: Sequence[Spec], page_size: int) -> "Footprint":
+        ordered = sorted(specs, key=lambda spec: _ADDRESS_ORDER.index(spec.grows))
+        sizes = (spec.page_size(page_size) * spec.entry_bytes for spec in ordered)
+        return cls(tuple(dict.fromkeys(sizes)), _largest_attention_page(specs, page_size))
+
+    def pages(self, page_bytes: int, buffer_bytes: int) -> range:
+        """As `Band.pages`, in a geometry that fills the buffer."""
+        first = _ceil_div(max(self.page_bytes), page_bytes)
+        return range(first, (buffer_bytes - self.padding_bytes) // page_bytes)
+
+
+@dataclass(frozen=True)
 class PoolGeometry:
     total_bytes: int
     floor_bytes: int
@@ -56,6 +78,11 @@ class PoolGeometry:
     def single_band(cls, spec: Spec, total_bytes: int, page_size: int) -> "PoolGeometry":
         """For a model with one layer group. It grows up, whatever its spec says."""
         return cls._build([spec], (0,), total_bytes, page_size)
+
+    @classmethod
+    def empty(cls, buffer_bytes: int) -> "PoolGeometry":
+        """For an allocator that is given its layouts later."""
+        return cls(buffer_bytes, 0, 0, (), ())
 
     @classmethod
     def within(cls, layout: PageLayout, buffer_bytes: int) -> "PoolGeometry":
@@ -119,8 +146,7 @@ def _chain(specs: Sequence[Spec]) -> tuple[int, ...]:
             raise PoolError(
                 f"exactly one sub-pool must grow {end}, but {' and '.join(growing) or 'none'} would"
             )
-    order = ("up", "float", "down")
-    return tuple(sorted(range(len(specs)), key=lambda n: order.index(specs[n].grows)))
+    return tuple(sorted(range(len(specs)), key=lambda n: _ADDRESS_ORDER.index(specs[n].grows)))
 
 
 def _largest_attention_page(specs: Sequence[Spec], page_size: int) -> int:

@@ -1,12 +1,11 @@
-"""The pages that one rank of a model stores. A deployment holds one such layout."""
+"""The pages that one rank of a model stores."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kvcluster.errors import MismatchError
 from kvcluster.keys.parallel import Rank
-from kvcluster.model.dtypes import ELEMENT_BYTES
+from kvcluster.keys.ranks import Slice
 from kvcluster.model.groups import LayerGroup
 from kvcluster.model.spec import ModelSpec
 from kvcluster.pool.specs import (
@@ -52,19 +51,17 @@ class PageLayout:
         spec = self.specs[group]
         return spec.page_size(self.block_size) * spec.entry_bytes
 
-    def require_same(self, engine: "PageLayout") -> None:
-        """Raises `MismatchError`, naming the field, unless the engine's pages fit this layout."""
-        _require("block_size", self.block_size, engine.block_size)
-        _require("groups", [s.name for s in self.specs], [s.name for s in engine.specs])
-        for ours, theirs in zip(self.specs, engine.specs, strict=True):
-            _require("layout", type(ours).__name__, type(theirs).__name__)
-            for field in fields(ours):
-                _require(field.name, getattr(ours, field.name), getattr(theirs, field.name))
+    def spec_of(self, piece: Slice) -> Spec:
+        """A pipeline stage's page has only that stage's layers."""
+        return replace(self.specs[piece.group], layers=len(piece.layers))
 
     def _spec(self, name: str, group: LayerGroup) -> Spec:
         layers = len(group.layers)
         if group.opaque:
-            return OpaqueSpec(name=name, layers=layers, shape=group.opaque.shape)
+            page = group.opaque
+            return OpaqueSpec(
+                name=name, layers=layers, shape=page.shape, sub_blocks=page.sub_blocks
+            )
         if group.kind == "state":
             conv, temporal = (
                 tuple(
@@ -96,19 +93,3 @@ def _directions(kinds: Sequence[str]) -> list[Direction]:
     order = sorted(range(len(kinds)), key=lambda n: _END_ORDER.index(kinds[n]))
     ends: dict[int, Direction] = {order[-1]: "down", order[0]: "up"}  # a lone group grows up
     return [ends.get(n, "float") for n in range(len(kinds))]
-
-
-def _require(field: str, ours: object, theirs: object) -> None:
-    if _in_bytes(ours) != _in_bytes(theirs):
-        raise MismatchError(
-            f"page geometry: {field} is {ours} in the deployment but {theirs} in the engine"
-        )
-
-
-def _in_bytes(value: object) -> object:
-    """Types of one width may share a pool, since the namespace keeps their pages apart."""
-    if isinstance(value, tuple):
-        return tuple(map(_in_bytes, value))
-    if isinstance(value, StateShape):
-        return value.shape, ELEMENT_BYTES[value.dtype]
-    return ELEMENT_BYTES.get(value, value) if isinstance(value, str) else value

@@ -6,18 +6,20 @@ large  |    x    |    B    |         |            x: overlapped by another band'
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from kvcluster.pool.bitmap import Bitmap
-from kvcluster.pool.geometry import Band
 
 
 class Grid:
     """One band's pages, by number."""
 
-    def __init__(self, band: Band, position: int) -> None:
-        self.position = position
+    def __init__(self, number: int, page_bytes: int, pages: range) -> None:
+        self.number = number
+        self.position = 0
         """In the chain."""
-        self.page_bytes = band.page_bytes
-        self.start, self.stop = band.pages.start, band.pages.stop
+        self.page_bytes = page_bytes
+        self.start, self.stop = pages.start, pages.stop
         self.others: list[Grid] = []
         self.unused = Bitmap(self.stop)
         """Pages that this band does not hold. Another band's may overlap them."""
@@ -26,6 +28,23 @@ class Grid:
         self.immovable = bytearray(self.stop)
         self.unused.add(0, self.stop)
         self.vacant.add(self.start, self.stop)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 not in self.unused.bits
+
+    def join(self, others: list["Grid"]) -> None:
+        """Shares the buffer with these from now on. They may already hold pages."""
+        for other in others:
+            edges = np.diff(np.frombuffer(other.unused.bits, np.int8), prepend=1, append=1)
+            for start, stop in np.flatnonzero(edges).reshape(-1, 2).tolist():
+                self.vacant.discard(*other._overlapped(start, self, stop - start))
+            other.others.append(self)
+        self.others = list(others)
+
+    def leave(self) -> None:
+        for other in self.others:
+            other.others.remove(self)
 
     def inside(self, low: int, high: int) -> tuple[int, int]:
         """The start and stop of the usable pages that lie wholly in a range of bytes."""

@@ -31,17 +31,25 @@ class Relocation(NamedTuple):
 
 
 class Placer:
-    def __init__(self, chain: Sequence[Grid], floor_bytes: int, total_bytes: int) -> None:
-        share = (total_bytes - floor_bytes) // len(chain)
-        self.borders = [floor_bytes + n * share for n in range(len(chain))] + [total_bytes]
-        self._num_bands = len(chain)
+    def __init__(self) -> None:
+        self.borders = [0]
+        self._num_bands = 0
         self._taken: list[tuple[Grid, int]] = []
         self._relocations: list[Relocation] = []
         self._leaving: dict[tuple[Grid, int], int] = {}
         self._tries_left = 0
         self._free_bytes = 0
-        self._retry_step = max(grid.page_bytes for grid in chain) // RETRIES_PER_PAGE
+        self._retry_step = 0
         self._retry_at: dict[Grid, int] = {}
+
+    def arrange(self, chain: Sequence[Grid], starts: Sequence[int], total_bytes: int) -> None:
+        """Takes the bands in address order, each with its lower border."""
+        self.borders = [*starts, total_bytes]
+        self._num_bands = len(chain)
+        self._retry_step = max(grid.page_bytes for grid in chain) // RETRIES_PER_PAGE
+        self._retry_at = {}
+        for position, grid in enumerate(chain):
+            grid.position = position
 
     def hole(self, grid: Grid) -> int | None:
         """The vacant page between the band's borders that is nearest to its end of the buffer."""

@@ -131,12 +131,13 @@ class MambaSpec(_Spec):
 
 @dataclass(frozen=True, kw_only=True)
 class OpaqueSpec(_Spec):
-    """An engine's own pages, layer after layer. An entry is a whole page."""
+    """An engine's own pages, layer after layer. An entry is one of the engine's blocks."""
 
     shape: tuple[int, ...]
+    sub_blocks: int = 1
 
     def page_size(self, block_size: int) -> int:
-        return 1
+        return self.sub_blocks
 
     def _planes(self) -> list[Plane]:
         return [

@@ -1,13 +1,15 @@
 """What an engine may ask of the shard on its own GPU."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvcluster.protocol.records import Geometry, RankRecord
-from kvcluster.store.records import Origin, Range
+from kvcluster.store.profiles import Profile
+from kvcluster.store.records import Origin, Range, Tenant
 
 WINDOW = -1
-"""Stands in a `Range` for the shard's window, through which other shards' pages stream."""
+"""Stands in a `Range` for the shard's first window, through which other shards' pages stream.
+Windows for larger pages count down from it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,20 @@ class Chain:
     """A load of all these blocks was promised, so it pulls them even if computing is sooner."""
 
 
+class Confirmed(NamedTuple):
+    """The longest hit that its owners have now."""
+
+    tokens: int = 0
+    local_tokens: int = 0
+    """Its share that lies in the worker's own shards, by the number of pages."""
+
+
+class TenantHit(NamedTuple):
+    tenant: Tenant
+    tokens: int
+    """What the engine has copied."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Held:
     """A hit whose pages are all leased, here or by their owners."""
@@ -37,6 +53,9 @@ class Held:
     num_blocks: int = 0
     ranges: list[Range] = field(default_factory=list)
     """The pages in this shard's tiers, which the engine reads in place."""
+    source: Profile | None = None
+    """Set if the pages are those of an engine with another tensor-parallel size. A range's slice
+    number then counts among its `sources_of` this rank's slices."""
     pulled_bytes: dict[str, int] = field(default_factory=dict)
     """What of those came from other shards, by transport. The host tier's count as `host`."""
     streamed_bytes: dict[str, int] = field(default_factory=dict)
@@ -78,9 +97,8 @@ class EngineApi(Protocol):
     def index_url(self) -> str | None:
         """Returns None if the address has a secret in it."""
 
-    def confirm(self, rank: RankRecord, block_hashes: list[bytes]) -> int:
-        """Returns, in blocks, the longest hit that its owners have now. It needs no session, and
-        moves and leases nothing."""
+    def confirm(self, rank: RankRecord, block_hashes: list[bytes]) -> Confirmed:
+        """It needs no session, and moves and leases nothing."""
 
     def attach(self, session: bytes, attachment: Attachment) -> list[int]:
         """Registers the rank, and returns the numbers of the media for it to map."""
@@ -112,7 +130,7 @@ class EngineApi(Protocol):
         It gives back the window, so call it only once the whole stream has been read.
         """
 
-    def end_load(self, session: bytes, lease: int, host_s: float) -> bool:
+    def end_load(self, session: bytes, lease: int, host_s: float, hit: TenantHit) -> bool:
         """True if the lease held until now, and so what was read under it is right.
 
         `host_s` is how long the engine took to copy from the host tier.

@@ -7,10 +7,12 @@ import xxhash
 
 from kvcluster.config.schema import DEFAULT_BOUNDARY_INTERVAL, Timeouts
 from kvcluster.errors import MismatchError
-from kvcluster.keys.namespace import Namespace
 from kvcluster.model.spec import ModelSpec
 from kvcluster.pool.layout import PageLayout
 from kvcluster.protocol.version import PROTOCOL_VERSION, require_protocol
+from kvcluster.store.profiles import Profile
+
+OTHER_TENANTS = "other"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,19 +39,11 @@ class Placement:
 
 @dataclass(frozen=True)
 class Geometry:
-    """A deployment's one page layout, and the model that it came from."""
+    """A model and its page layout. A deployment's is the default for engines that name no model,
+    and is the config's or else the first engine's."""
 
     model: ModelSpec
     layout: PageLayout
-
-
-@dataclass(frozen=True)
-class Profile:
-    """How to look a request up for one kind of engine."""
-
-    namespace: Namespace
-    slices: tuple[tuple[bytes, int | None], ...]
-    """The tag and the tail (see the hit rule) of those of all its ranks. A hit needs every one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +57,8 @@ class RankRecord:
     profile: Profile
     slice_tags: tuple[bytes, ...]
     """This rank's own."""
+    is_starting: bool = False
+    """Its engine takes no requests yet."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +68,14 @@ class HostTierStats:
     pages: int
     leases: int
     sub_pools: dict[str, int]
+    models: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TenantStats:
+    used_bytes: int
+    """In all tiers."""
+    hit_tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,12 +88,17 @@ class ShardStats:
     counters: dict[str, int]
     sub_pools: dict[str, int] = field(default_factory=dict)
     """The bytes of stored pages, by sub-pool."""
+    models: dict[str, int] = field(default_factory=dict)
+    """The same, by model."""
+    tenants: dict[str, TenantStats] = field(default_factory=dict)
     host: HostTierStats | None = None
     pinned_bytes: int = 0
     link_bytes_per_s: dict[str, float] = field(default_factory=dict)
     """Measured on pulls, by the node that they came from."""
     prefill_tokens_per_s: dict[str, float] = field(default_factory=dict)
     """By worker."""
+    refused_workers: dict[str, str] = field(default_factory=dict)
+    """Why each worker was lately refused an attachment."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +125,7 @@ class ShardRecord:
     """It takes no more pages, and its copies do not make another shard's spare."""
     pull: str = "auto"
     """The config's `cache.pull`."""
+    shares_across_tp: bool = True
     stats: ShardStats | None
 
     @property

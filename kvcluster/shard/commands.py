@@ -33,8 +33,6 @@ class CommandService:
                 pinned = contents.pins.set(command.name, command.keys, command.ttl_s)
             return Answer(self.incarnation, pinned=pinned)
         if isinstance(command, Recall):
-            if contents.geometry is None:
-                return Answer(self.incarnation)
             with contents:
                 return Answer(self.incarnation, departures=self.departures.recall(command.keys))
         if isinstance(command, Prefetch):
@@ -54,7 +52,7 @@ class CommandService:
             self.counters.add("dropped_prefetches")
             return
         # It also keeps the pages that a load would leave to another rank with the same bytes.
-        reader = Reader(found[0], ((0, 1),) * len(found[0].slice_tags))
+        reader = Reader(found[0], None)
         chain = Chain(command.block_hashes, command.origin, time.monotonic(), is_agreed=True)
         num_bytes = self.loader.prefetch(reader, chain)
         self.contents.note_filled()

@@ -4,16 +4,18 @@ import threading
 import time
 from collections.abc import Callable, Container
 
-from kvcluster.errors import UnavailableError
+from kvcluster.config.schema import CacheConfig
+from kvcluster.errors import PoolError
+from kvcluster.pool.geometry import Footprint
 from kvcluster.protocol.records import Geometry
 from kvcluster.shard.backpressure import Outlet
 from kvcluster.shard.media import Media
-from kvcluster.shard.window import Window
 from kvcluster.store.eviction.policy import make_policy
 from kvcluster.store.invalidation import Fences, Selector
 from kvcluster.store.pins import Pins
 from kvcluster.store.records import Event, Reservation
-from kvcluster.store.tiered_store import TieredStore, WouldLosePagesError
+from kvcluster.store.reserving import WouldLosePagesError
+from kvcluster.store.tiered_store import TieredStore
 
 Reserver = Callable[[TieredStore, Container[int]], Reservation]
 """Calls one of the store's `begin_` methods, with the tiers that are to be protected."""
@@ -22,12 +24,7 @@ Reserver = Callable[[TieredStore, Container[int]], Reservation]
 class Contents:
     """`with contents as store:` holds the lock. Never do I/O inside it."""
 
-    pins: Pins
-    window: Window
-    page_bytes: Callable[[bytes], int]
-    """Of a storage key or a slice tag. These three exist once there is a geometry."""
-
-    def __init__(self, media: Media, eviction: str, fences: Fences | None = None) -> None:
+    def __init__(self, media: Media, cache: CacheConfig, fences: Fences | None = None) -> None:
         self.media = media
         self.geometry: Geometry | None = None
         self.is_draining = False
@@ -35,20 +32,20 @@ class Contents:
         """Each hears the store's events in order, under the lock."""
         self._fences = fences or Fences(time.monotonic)
         self.admits = self._fences.admit
-        self._eviction = eviction
-        self._store: TieredStore | None = None
+        policy = make_policy(cache.eviction, time.monotonic)
+        self._store = TieredStore(media.allocators(), time.monotonic, policy, cache.tenant_share)
+        self.pins = Pins(self._store, time.monotonic)
         self._lock = threading.RLock()
         self._outlets: dict[int, Outlet] = {}
 
-    def adopt(self, geometry: Geometry) -> None:
-        """Lays the tiers out, the first time that it is called."""
-        with self._lock:
-            if self.geometry is None:
-                allocators, self.window = self.media.lay_out(geometry.layout)
-                policy = make_policy(self._eviction, time.monotonic)
-                self._store = store = TieredStore(allocators, time.monotonic, policy)
-                self.pins, self.page_bytes = Pins(store, time.monotonic), store.page_bytes
-                self.geometry = geometry
+    def prepare(self, geometry: Geometry, footprint: Footprint) -> None:
+        """Makes ready for such pages, or raises `PoolError`. The first geometry is the default."""
+        self.media.require_room(geometry.layout)
+        self.media.window_for(max(footprint.page_bytes))
+        with self as store:
+            if not store.lay_out(footprint):
+                raise PoolError("a tier cannot number so many pages; raise block_size")
+            self.geometry = self.geometry or geometry
 
     def add_outlet(self, tier: int, patience_s: float, wake: Callable[[], None]) -> Outlet:
         """From now on a writer waits up to `patience_s` before it loses a page of that tier."""
@@ -74,22 +71,17 @@ class Contents:
 
     def invalidate(self, selector: Selector, token: bytes, hold_s: float) -> int:
         """Drops matching pages, and takes no more for `hold_s` or until `token` comes again."""
-        with self._lock:
+        with self as store:
             self._fences.set(selector, token, hold_s)
-            if self._store is None:
-                return 0
-            with self as store:
-                return store.invalidate(selector)
+            return store.invalidate(selector)
 
     def __enter__(self) -> TieredStore:
-        if self._store is None:
-            raise UnavailableError("the shard has no page geometry yet")
         self._lock.acquire()
         return self._store
 
     def __exit__(self, *_: object) -> None:
         try:
-            if self._store and (events := self._store.drain_events()):
+            if events := self._store.drain_events():
                 for listener in self.listeners:
                     listener(events)
         finally:

@@ -39,8 +39,6 @@ class Drainer:
     def drain(self, leaving: Collection[bytes]) -> tuple[int, int]:
         """Returns the bytes that went to peers, and those of which this shard has the only copy."""
         contents = self._contents
-        if contents.geometry is None:
-            return 0, 0
         with self._lock:
             with contents:
                 pins = contents.pins.current()

@@ -1,8 +1,7 @@
 """Answers the engines on this shard's GPU: their sessions, loads and saves."""
 
 import math
-from collections.abc import Callable, Container
-from dataclasses import replace
+from collections.abc import Container
 
 import numpy as np
 
@@ -11,8 +10,17 @@ from kvcluster.config.urls import redact
 from kvcluster.errors import UnavailableError
 from kvcluster.metrics.counters import Counters
 from kvcluster.metrics.engine_counts import EngineCounts
-from kvcluster.protocol.engine import Attachment, Chain, Delivery, Held, Reserved
-from kvcluster.protocol.records import Geometry, RankRecord
+from kvcluster.protocol.engine import (
+    Attachment,
+    Chain,
+    Confirmed,
+    Delivery,
+    Held,
+    Reserved,
+    TenantHit,
+)
+from kvcluster.protocol.records import RankRecord
+from kvcluster.shard.admission import Admission
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.link_speeds import MeasuredSpeeds
 from kvcluster.shard.loader import Loader
@@ -20,6 +28,7 @@ from kvcluster.shard.publisher import Publisher
 from kvcluster.shard.reader import Reader
 from kvcluster.shard.roster import Roster
 from kvcluster.shard.stream import Stream
+from kvcluster.shard.tenants import TenantHits
 from kvcluster.store.leases import LeaseId
 from kvcluster.store.load_plan import ranges_of
 from kvcluster.store.records import Reservation
@@ -39,18 +48,20 @@ class EngineService:
         roster: Roster,
         loader: Loader,
         publisher: Publisher,
-        agree: Callable[[Geometry], Geometry],
+        admission: Admission,
         speeds: MeasuredSpeeds,
         counters: Counters,
+        tenant_hits: TenantHits,
     ) -> None:
         self.counts = EngineCounts()
+        self._tenant_hits = tenant_hits
         self._incarnation = incarnation
         self._config = config
         self._contents = contents
         self._roster = roster
         self._loader = loader
         self._publisher = publisher
-        self._agree = agree
+        self._admission = admission
         self._speeds = speeds
         self._counters = counters
         self._streams: dict[LeaseId, tuple[Stream, Chain]] = {}
@@ -60,18 +71,13 @@ class EngineService:
         url = self._config.redis_url
         return url if url == redact(url) else None
 
-    def confirm(self, rank: RankRecord, block_hashes: list[bytes]) -> int:
-        return self._loader.confirm(Reader(rank, ()), block_hashes)
+    def confirm(self, rank: RankRecord, block_hashes: list[bytes]) -> Confirmed:
+        return self._loader.confirm(Reader(rank, None), block_hashes)
 
     def attach(self, session: bytes, attachment: Attachment) -> list[int]:
         if not session.startswith(self._incarnation):
             raise UnavailableError("the shard has restarted since this rank connected")
-        # The deployment takes the first engine's shapes, but a later engine has its own weights.
-        proposed = attachment.geometry
-        proposed = replace(proposed, model=replace(proposed.model, weights=None))
-        geometry = self._contents.geometry or self._agree(proposed)
-        self._contents.adopt(geometry)
-        geometry.layout.require_same(attachment.geometry.layout)
+        self._admission.admit(attachment)
         self._roster.add(session, attachment)
         self._publisher.sync(wait=True, record_changed=True)
         return list(self._contents.media)
@@ -84,9 +90,8 @@ class EngineService:
 
     def exited(self, session: bytes) -> None:
         self.detach(session)
-        if self._contents.geometry is not None:
-            with self._contents as store:
-                store.owner_exited(session, _EXIT_GRACE_S)
+        with self._contents as store:
+            store.owner_exited(session, _EXIT_GRACE_S)
 
     def beat(self, session: bytes, held: list[int], next_lease: int) -> None:
         self._roster.hear(session)
@@ -128,12 +133,14 @@ class EngineService:
             found[0].close()  # an engine renews only once it has read all of its stream
         return is_good
 
-    def end_load(self, session: bytes, lease: int, host_s: float) -> bool:
+    def end_load(self, session: bytes, lease: int, host_s: float, hit: TenantHit) -> bool:
         lease_id = LeaseId(session, lease)
         with self._contents as store:
             is_good = self._renew(lease_id)
             store.release(lease_id)
         self._close_stream(lease_id)
+        if is_good and hit.tokens and self._roster.hear(session).rank.rank == 0:
+            self._tenant_hits.add(*hit)
         if host_s:
             self._counters.time("host", host_s)
         # Any sooner, these would take cores from the engine's copy. A heartbeat does it at worst.
@@ -148,12 +155,13 @@ class EngineService:
     ) -> Reserved:
         contents, reader = self._contents, self._roster.hear(session)
         keys = list(map(reader.keys(chain.block_hashes, own_only=True).__getitem__, pages))
+        origin = reader.origin_of(chain)
 
         def begin(store: TieredStore, protected: Container[int]) -> Reservation:
             self._roster.hear(session)  # a reservation made after its owner's exit would never end
             if contents.is_draining or not contents.admits(chain.origin, chain.began_at):
                 return Reservation({}, [*store.has(keys), False].index(False))
-            return store.begin_save(LeaseId(session, lease), keys, chain.origin, stops, protected)
+            return store.begin_save(LeaseId(session, lease), keys, origin, stops, protected)
 
         reservation = contents.reserve(begin)
         written = np.array(pages, np.intp)[list(reservation.locations)]
@@ -181,7 +189,7 @@ class EngineService:
         max_idle_s = self._config.timeouts.pull_s / 2
         for lease_id, (stream, _) in list(self._streams.items()):
             with self._contents as store:
-                if stream.idle_s > max_idle_s and self._contents.window.has_waiters_besides(stream):
+                if stream.idle_s > max_idle_s and stream.keeps_others_waiting():
                     self._counters.add("expired_leases", store.release(lease_id))
                 is_good = store.renew(lease_id, 0)
             if not is_good:

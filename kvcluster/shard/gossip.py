@@ -40,7 +40,7 @@ class Gossiper:
 
     def tell(self) -> bytes:
         """It is MessagePack, since JSON has no infinity."""
-        if self._contents.geometry is None or self._contents.is_draining:
+        if self._contents.is_draining:
             return b""
         with self._contents as store:
             gossip = store.spills.gossip(gossip_span_s(len(self.shards), self._heartbeat_s))
@@ -68,7 +68,7 @@ class Gossiper:
 
     def _listen(self) -> None:
         contents = self._contents
-        if contents.geometry is None or contents.is_draining:
+        if contents.is_draining:
             return
         with contextlib.suppress(UnavailableError):  # the publisher reports the index's failures
             self.shards = self._directory.probe([])[0].shards

@@ -5,12 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from kvcluster.config.schema import Timeouts
+from kvcluster.errors import PoolError
 from kvcluster.index.directory import Directory
-from kvcluster.protocol.engine import Chain, Held
+from kvcluster.protocol.engine import Chain, Confirmed, Held
 from kvcluster.protocol.records import ShardRecord
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.flights import Flights
@@ -22,6 +24,7 @@ from kvcluster.shard.search import Search
 from kvcluster.shard.stream import RemotePages, Stream
 from kvcluster.store.leases import LeaseId
 from kvcluster.store.load_plan import Confirm, Fetch, PageNumbers, ranges_of
+from kvcluster.store.profiles import is_worth_reslicing
 from kvcluster.store.records import POOL, Location, Reservation
 from kvcluster.store.tiered_store import TieredStore
 
@@ -48,6 +51,13 @@ class _Load:
     """The hit as it now looks, this rank's pages of it, and where this shard has each."""
 
 
+class _Outlook(NamedTuple):
+    """Its fields are those of `Held`."""
+
+    shared_blocks: int
+    declined_blocks: int
+
+
 class Loader:
     def __init__(
         self,
@@ -68,23 +78,27 @@ class Loader:
         self._timeouts = timeouts
         self._flights = Flights()
 
-    def confirm(self, reader: Reader, block_hashes: list[bytes]) -> int:
+    def confirm(self, reader: Reader, block_hashes: list[bytes]) -> Confirmed:
         deadline = time.monotonic() + self._timeouts.call_s / 2
-        search = self._explore(reader, block_hashes, num_own=0)
-        self._policy.apply(search, is_agreed=False, with_ranks=False)
+        search, _ = self._search(reader, block_hashes, is_load=False, is_agreed=False)
         while step := search.plan.next_step(search.plan.hit(), search.choose):
             self._confirm(search, Confirm(*step), deadline)
-        return search.plan.hit()
+        hit, workers = search.plan.hit(), self._directory.last_known().workers
+        ranks = workers[reader.rank.worker].ranks if reader.rank.worker in workers else ()
+        share = search.plan.share_in({shard for shard, _ in ranks}, hit)
+        size = reader.rank.profile.namespace.block_size
+        return Confirmed(hit * size, round(hit * share) * size)
 
     def begin_load(
         self, lease_id: LeaseId, reader: Reader, chain: Chain
     ) -> tuple[Held, Stream | None]:
         """Unless the hit is empty, the lease stays open, and the stream must be closed."""
-        load = self._new_load(lease_id, reader, chain)
-        search, num_slices = load.search, len(reader.tags)
-        shared_blocks = search.plan.shared_blocks()
-        declined = self._policy.apply(search, is_agreed=chain.is_agreed, with_ranks=True)
-        hoped = search.plan.hit()
+        deadline = time.monotonic() + self._timeouts.pull_s
+        search, outlook = self._search(
+            reader, chain.block_hashes, is_load=True, is_agreed=chain.is_agreed
+        )
+        load, reader = _Load(lease_id, search, chain, deadline), search.reader
+        num_slices, hoped = len(reader.tags), search.plan.hit()
         try:
             self._secure(load)
             stream, streamed = self._stream_for(load)
@@ -96,7 +110,7 @@ class Loader:
         is_here = np.array([at is not None for at in load.locations], bool)
         ranges = ranges_of(load.pages[is_here], num_slices, list(filter(None, load.locations)))
         host_bytes = sum(
-            len(each.blocks) * self._contents.page_bytes(reader.tags[each.slice_number])
+            len(each.blocks) * reader.page_bytes[each.slice_number]
             for each in ranges
             if each.tier != POOL
         )
@@ -104,22 +118,26 @@ class Loader:
         return Held(
             num_blocks=load.boundary,
             ranges=ranges,
+            source=reader.source,
             pulled_bytes=dict(load.pulled_bytes + Counter(host=host_bytes)),
             streamed_bytes=streamed,
-            shared_blocks=shared_blocks,
-            declined_blocks=declined,
+            shared_blocks=outlook.shared_blocks,
+            declined_blocks=outlook.declined_blocks,
             failure=search.failure if load.boundary < hoped or search.failure == "index" else None,
         ), stream
 
     def prefetch(self, reader: Reader, chain: Chain) -> int:
         """Brings the hit into the highest tier with room for it, and returns the bytes moved."""
-        load = self._new_load(self._mover.new_lease(), reader, chain)
-        self._policy.apply(load.search, is_agreed=True, with_ranks=True)
+        deadline = time.monotonic() + self._timeouts.pull_s
+        search, _ = self._search(reader, chain.block_hashes, is_load=True, is_agreed=True)
+        load = _Load(self._mover.new_lease(), search, chain, deadline)
         try:
             with self._contents as store:
                 self._lease_what_is_here(load)
-                lacking = load.search.plan.keys_of(load.search.plan.not_here(load.pages))
-                load.prefetch_tier = store.tier_with_room(store.bytes_of(lacking))
+                lacking = search.reader.bytes_of(
+                    search.plan.keys_of(search.plan.not_here(load.pages))
+                )
+                load.prefetch_tier = store.tier_with_room(lacking, chain.origin.salt)
             if load.prefetch_tier is None:  # a part would evict much, and may not be loadable
                 return 0
             self._secure(load)
@@ -127,15 +145,45 @@ class Loader:
         finally:
             self._abandon(load)
 
-    def _explore(self, reader: Reader, block_hashes: list[bytes], num_own: int) -> Search:
-        search = Search(self._own, self._remotes, reader, block_hashes, num_own)
-        search.explore(self._contents, self._directory)
-        return search
+    def _search(
+        self, reader: Reader, block_hashes: list[bytes], *, is_load: bool, is_agreed: bool
+    ) -> tuple[Search, _Outlook]:
+        """Chooses the slicing with the longest hit that is worth pulling, or the rank's own."""
 
-    def _new_load(self, lease_id: LeaseId, reader: Reader, chain: Chain) -> _Load:
-        deadline = time.monotonic() + self._timeouts.pull_s
-        search = self._explore(reader, chain.block_hashes, reader.num_own)
-        return _Load(lease_id, search, chain, deadline)
+        def explore(each: Reader) -> Search:
+            search = Search(self._own, self._remotes, each, block_hashes, each.num_own * is_load)
+            search.explore(self._contents, self._directory)
+            return search
+
+        own = explore(reader)
+        own_hit, others, declined_blocks = own.plan.hit(), [], 0
+        if own.failure is None and own_hit < len(block_hashes):
+            slicings = self._directory.last_known().other_slicings(reader.profile)
+            others = list(filter(self._can_stream, map(explore, map(reader.reading, slicings))))
+        shared_blocks = max(each.plan.shared_blocks() for each in (own, *others))
+        best = max(others, key=lambda each: each.plan.hit(), default=own)
+
+        def is_better() -> bool:
+            hit = best.plan.hit()
+            return best is not own and (
+                own_hit < hit if is_agreed else is_worth_reslicing(own_hit, hit)
+            )
+
+        if is_better():
+            declined_blocks = self._policy.apply(best, is_agreed=is_agreed, with_ranks=is_load)
+        if not is_better():
+            best, declined = own, self._policy.apply(own, is_agreed=is_agreed, with_ranks=is_load)
+            declined_blocks = max(declined_blocks, declined)
+        return best, _Outlook(shared_blocks, declined_blocks)
+
+    def _can_stream(self, search: Search) -> bool:
+        """Another slicing's pages may be too large for any window that there is memory for."""
+        try:
+            if search.plan.has_holders():
+                self._contents.media.window_for(max(search.reader.page_bytes))
+        except PoolError:
+            return False
+        return True
 
     def _secure(self, load: _Load) -> None:
         search, plan = load.search, load.search.plan
@@ -198,7 +246,7 @@ class Loader:
         part of a deadline of their own, and loads can use a piece as soon as it has landed."""
         pull_s, owner = self._timeouts.pull_s, load.search.shards[step.holder]
         num_bytes = min(_PREFETCH_BYTES, self._remotes.speeds.link(owner).value * pull_s / 8)
-        sizes = list(map(self._contents.page_bytes, load.search.plan.keys_of(step.pages)))
+        sizes = load.search.reader.profile.sizes_of(load.search.plan.keys_of(step.pages))
         count = max(int(np.searchsorted(np.cumsum(sizes), num_bytes, "right")), 1)
         load.deadline = time.monotonic() + pull_s
         return step._replace(pages=step.pages[:count])
@@ -213,13 +261,14 @@ class Loader:
 
         wanted, lacking = granted.part(to_keep(granted.pages)), plan.not_here(load.pages)
         keys, hit_keys = plan.keys_of(wanted.pages), plan.keys_of(lacking[to_keep(lacking)])
+        origin = reader.origin_of(chain)
 
         def reserve(store: TieredStore, lease: LeaseId, protected: Container[int]) -> Reservation:
             if contents.is_draining or not contents.admits(chain.origin, chain.began_at):
                 return Reservation()
             if (tier := load.prefetch_tier) is not None:
-                return store.begin_prefetch(lease, keys, chain.origin, tier, protected)
-            return store.begin_pull(lease, keys, chain.origin, store.bytes_of(hit_keys))
+                return store.begin_prefetch(lease, keys, origin, tier, protected)
+            return store.begin_pull(lease, keys, origin, reader.bytes_of(hit_keys))
 
         move = self._mover.move(read, wanted.positions.tolist(), reserve, load.deadline)
         moved = load.landed.enter_context(move)
@@ -233,7 +282,10 @@ class Loader:
 
     def _stream_for(self, load: _Load) -> tuple[Stream | None, dict[str, int]]:
         """Returns the stream of the pages that are not here, and its bytes by transport."""
-        contents, search = self._contents, load.search
+        if not load.remote:
+            return None, {}
+        search, reader = load.search, load.search.reader
+        window = self._contents.media.window_for(max(reader.page_bytes))
         absent = search.plan.not_here(load.pages)
         remote, expected, concurrency = [], Counter[str](), 1
         for each in load.remote:
@@ -242,22 +294,22 @@ class Loader:
                 each.read.close()
                 continue
             remote.append(needed)
-            num_bytes = sum(map(contents.page_bytes, search.plan.keys_of(needed.pages)))
+            num_bytes = reader.bytes_of(search.plan.keys_of(needed.pages))
             tier = each.read.tier_of(int(needed.positions[0])) or POOL
-            path = each.read.path(tier, contents.window.medium)
+            path = each.read.path(tier, window.medium)
             concurrency = max(concurrency, path.concurrency)
             expected[path.name] += num_bytes
         if not remote:
             return None, {}
-        arguments = len(search.reader.tags), search.refetch, concurrency, self._timeouts.pull_s
-        return Stream(contents, remote, *arguments), dict(expected)
+        arguments = reader.page_bytes, search.refetch, concurrency, self._timeouts.pull_s
+        return Stream(window, remote, *arguments), dict(expected)
 
     def _copy_up(self, load: _Load) -> int:
         """Copies a prefetched hit from lower tiers into the pool, if it fits. Returns the bytes."""
         contents, chain, counters = self._contents, load.chain, self._remotes.counters
         located = zip(load.search.plan.keys_of(load.pages), load.locations, strict=True)
         lower = {key: at for key, at in located if at and at.tier != POOL}
-        keys = list(lower)
+        keys, origin = list(lower), load.search.reader.origin_of(chain)
 
         def is_valid() -> bool:
             with contents as store:
@@ -266,9 +318,9 @@ class Loader:
         def reserve(store: TieredStore, lease: LeaseId, protected: Container[int]) -> Reservation:
             if not (keys and contents.admits(chain.origin, chain.began_at) and is_valid()):
                 return Reservation()
-            if store.tier_with_room(store.bytes_of(keys)) != POOL:
+            if store.tier_with_room(store.bytes_of(keys), origin.salt) != POOL:
                 return Reservation()
-            return store.begin_prefetch(lease, keys, chain.origin, POOL, protected)
+            return store.begin_prefetch(lease, keys, origin, POOL, protected)
 
         source = OwnPages(contents.media, keys, list(lower.values()), is_valid)
         try:

@@ -1,5 +1,6 @@
-"""A shard's memory: its pool, its host tier and its window."""
+"""A shard's memory: its pool, its host tier and its windows."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -39,7 +40,7 @@ def host_geometry(layout: PageLayout, num_bytes: int) -> PoolGeometry:
 
 
 class Media(dict[int, Shareable]):
-    """By tier, and `WINDOW` once the pages' sizes are known."""
+    """By tier, and from `WINDOW` down once the pages' sizes are known."""
 
     def __init__(self, config: Config, gpu: str | None) -> None:
         """Allocates the tiers. Raises `PoolError` if one does not fit."""
@@ -56,21 +57,34 @@ class Media(dict[int, Shareable]):
             if ordinal is not None:
                 page_lock(host, ordinal)
         self.num_tiers = len(self)
+        self.windows: list[Window] = []
+        self._growing = threading.Lock()
 
-    def lay_out(self, layout: PageLayout) -> tuple[list[Allocator], Window]:
-        """Returns an allocator for each tier, and the window, which it allocates now."""
-        geometries = [PoolGeometry.within(layout, self[POOL].num_bytes)]
+    def allocators(self) -> list[Allocator]:
+        tiers = (self[number] for number in range(self.num_tiers))
+        return [Allocator(PoolGeometry.empty(t.num_bytes), partial(_compact, t)) for t in tiers]
+
+    def require_room(self, layout: PageLayout) -> None:
+        PoolGeometry.within(layout, self[POOL].num_bytes)
         if HOST in self:
-            geometries.append(host_geometry(layout, self[HOST].num_bytes))
-        largest = max(band.page_bytes for band in geometries[POOL].bands)
-        on_gpu = self.ordinal is not None
-        num_slots, slot_bytes = window_shape(self[POOL].num_bytes, largest, on_gpu=on_gpu)
-        if self.ordinal is None:
-            self[WINDOW] = HostMemory.allocate(num_slots * slot_bytes, "a window")
-        else:
-            self[WINDOW] = DeviceMemory.allocate(num_slots * slot_bytes, self.ordinal)
-        allocators = [Allocator(g, partial(_compact, self[n])) for n, g in enumerate(geometries)]
-        return allocators, Window(self[WINDOW], slot_bytes)
+            host_geometry(layout, self[HOST].num_bytes)
+
+    def window_for(self, page_bytes: int) -> Window:
+        """Allocates one if no window's slots fit such a page. Raises `PoolError` if it cannot."""
+        with self._growing:
+            for window in self.windows:
+                if page_bytes <= window.slot_bytes:
+                    return window
+            if self.windows:  # so that a shard never needs many
+                page_bytes = max(page_bytes, 2 * self.windows[-1].slot_bytes)
+            on_gpu, number = self.ordinal is not None, WINDOW - len(self.windows)
+            num_slots, slot_bytes = window_shape(self[POOL].num_bytes, page_bytes, on_gpu=on_gpu)
+            if self.ordinal is None:
+                self[number] = HostMemory.allocate(num_slots * slot_bytes, "a window")
+            else:
+                self[number] = DeviceMemory.allocate(num_slots * slot_bytes, self.ordinal)
+            self.windows.append(Window(self[number], slot_bytes, number))
+            return self.windows[-1]
 
 
 def _compact(medium: Medium, moves: Sequence[PageMove]) -> None:

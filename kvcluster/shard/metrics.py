@@ -6,6 +6,7 @@ from kvcluster.config.sizes import format_size
 from kvcluster.metrics import catalogue
 from kvcluster.metrics.catalogue import Metric, Series
 from kvcluster.protocol.records import HostTierStats, RankRecord, ShardStats
+from kvcluster.shard.tenants import ExportedTenants, Tenants
 
 _MAX_NAMED_RANKS = 4
 _MAX_NAME = 48
@@ -24,12 +25,24 @@ def metric_values(stats: ShardStats, num_ranks: int) -> dict[Series, int]:
     """Each counter's total and each gauge's value."""
     found = {_series(name): count for name, count in stats.counters.items()}
     found[catalogue.ATTACHED_RANKS, ()] = num_ranks
+    found[catalogue.REFUSED_WORKERS, ()] = len(stats.refused_workers)
     for name, tier in _tiers(stats).items():
         found[catalogue.CAPACITY_BYTES, (name,)] = tier.pool_bytes
         found[catalogue.USED_BYTES, (name,)] = tier.used_bytes
         found[catalogue.LEASES, (name,)] = tier.leases
         for sub_pool, num_bytes in tier.sub_pools.items():
             found[catalogue.SUB_POOL_BYTES, (name, sub_pool)] = num_bytes
+    return found
+
+
+def tenant_values(
+    stats: ShardStats, tenants: Tenants, exported: ExportedTenants
+) -> dict[Series, int]:
+    capacity = sum(tier.pool_bytes for tier in _tiers(stats).values())
+    found: dict[Series, int] = {}
+    for name, tenant in exported.of(tenants, capacity).items():
+        found[catalogue.TENANT_BYTES, (name,)] = tenant.used_bytes
+        found[catalogue.TENANT_HIT_TOKENS, (name,)] = tenant.hit_tokens
     return found
 
 

@@ -114,7 +114,7 @@ class Mover:
         places = {positions[at]: location for at, location in reservation.locations.items()}
         try:
             try:
-                copied = self._copy(source, places, deadline)
+                copied = self._copy(source, places, reservation.sizes, deadline)
             except DeviceStuckError:
                 is_stuck = True  # the slots stay reserved for good: the device may yet write them
                 raise
@@ -127,9 +127,10 @@ class Mover:
                 with contents as store:
                     store.release(lease_id)
 
-    def _copy(self, source: Source, places: dict[int, Location], deadline: float) -> Counter[str]:
+    def _copy(
+        self, source: Source, places: dict[int, Location], sizes: Sequence[int], deadline: float
+    ) -> Counter[str]:
         contents, ranges, concurrency = self._contents, [], 1
-        sizes = map(contents.page_bytes, map(source.keys.__getitem__, places))
         kinds = zip(map(source.tier_of, places), (at.tier for at in places.values()), sizes)  # noqa: B905
         for (tier, target, size), positions in grouped(places, kinds).items():
             medium = contents.media[target]

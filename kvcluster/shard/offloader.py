@@ -32,6 +32,7 @@ class Offloader:
         self._tier = tier
         self._publish = publish
         self._counters = counters
+        self._had_nothing = False
         self._loop = Loop("offload", self._offload, on_failure=self._note_failure)
         self._outlet = contents.add_outlet(tier, patience_s, self._loop.wake)
         self._loop.start()
@@ -49,8 +50,12 @@ class Offloader:
         with self._contents as store:
             offload = store.begin_copy_down(self._tier, self._outlet.wanted_bytes)
             if offload is None:
-                self._outlet.end_round(is_fruitless=False)
+                # The writer's victims may just have been copied. If it comes back, they cannot be.
+                is_wanted = bool(self._outlet.wanted_bytes)
+                self._outlet.end_round(is_fruitless=is_wanted and self._had_nothing)
+                self._had_nothing = is_wanted
                 return 0
+            self._had_nothing = False
             self._outlet.begin_round()
         num_bytes, is_blocked = 0, True
         try:

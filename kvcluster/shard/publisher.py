@@ -174,8 +174,6 @@ class Publisher:
                 self._changed.notify_all()
 
     def _collect_everything(self) -> None:
-        if self._contents.geometry is None:
-            return
         with self._contents as store:
             self._events.clear()
             stored = [store.keys_in(tier) for tier in range(store.num_tiers)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvcluster.config.schema import Config
-from kvcluster.errors import DeviceStuckError, KVClusterError, TransferError
+from kvcluster.errors import DeviceStuckError, KVClusterError, PoolError, TransferError
 from kvcluster.index.directory import Directory, Members
 from kvcluster.memory.medium import Slots
 from kvcluster.protocol.records import RankRecord, ShardRecord
@@ -110,10 +110,9 @@ class PullPolicy:
             with contextlib.suppress(KVClusterError):  # then that rank will miss anyway
                 first = members.shards[ranks[0][0]]
                 is_here = first.incarnation == self._incarnation
+                prompt = search.block_hashes[-1] + search.reader.profile.slicing
                 keeper = self.agreements if is_here else self._remotes.peers.prompt(first)
-                pulls = keeper.agree_to_pull(
-                    rank.worker, len(ranks), search.block_hashes[-1], pulls
-                )
+                pulls = keeper.agree_to_pull(rank.worker, len(ranks), prompt, pulls)
         if not pulls:
             self._probe_links(search, remote)
         return pulls
@@ -123,7 +122,7 @@ class PullPolicy:
     ) -> PullCost:
         tags = search.reader.tags
         missing = [
-            Missing(tags[number], count * self._contents.page_bytes(tags[number]), holders)
+            Missing(tags[number], count * search.reader.page_bytes[number], holders)
             for holders, pages in remote.items()
             for number, count in enumerate(np.bincount(pages % len(tags)).tolist())
             if count
@@ -131,7 +130,7 @@ class PullPolicy:
         fresh = self._remotes.speeds.link_speeds()
         pullers = (
             Puller(
-                rank.slice_tags,
+                search.reader.own_tags_of(rank),
                 fresh if shard == self._incarnation else members.shards[shard].link_speeds,
             )
             for shard, rank in ranks
@@ -148,23 +147,25 @@ class PullPolicy:
                 listed = [pages for holders, pages in remote.items() if holder in holders]
                 keys = search.plan.keys_of(np.sort(np.concatenate(listed)))
                 num_bytes = max(min(_PROBE_BYTES, int(link.value)), 2 * MIN_TIMED_BYTES)
-                keys = keys[: num_bytes // min(map(self._contents.page_bytes, keys)) + 1]
+                sizes = search.reader.profile.sizes_of(keys)
+                count = num_bytes // min(sizes) + 1
+                arguments = owner, keys[:count], sizes[:count]
                 threading.Thread(
-                    target=self._probe, args=(owner, keys), name="kvcluster-probe", daemon=True
+                    target=self._probe, args=arguments, name="kvcluster-probe", daemon=True
                 ).start()
 
-    def _probe(self, owner: ShardRecord, keys: list[bytes]) -> None:
+    def _probe(self, owner: ShardRecord, keys: list[bytes], sizes: list[int]) -> None:
         deadline = time.monotonic() + self._remotes.pull_s
         with (
-            contextlib.suppress(TransferError),  # it has been counted
+            contextlib.suppress(TransferError, PoolError),  # a failed read has been counted
             contextlib.closing(self._remotes.begin_read(owner, keys, deadline)) as read,
         ):
-            self._read_and_discard(read, deadline)
+            self._read_and_discard(read, sizes, deadline)
         self._remotes.counters.add("link_probes")
 
-    def _read_and_discard(self, read: RemoteRead, deadline: float) -> None:
-        window, page_bytes = self._contents.window, self._contents.page_bytes
-        kinds = ((read.tier_of(at), page_bytes(read.keys[at])) for at in read.granted)
+    def _read_and_discard(self, read: RemoteRead, sizes: list[int], deadline: float) -> None:
+        window = self._contents.media.window_for(max(sizes))
+        kinds = ((read.tier_of(at), sizes[at]) for at in read.granted)
         slot, is_stuck = window.acquire(read), False
         try:
             for (_, size), positions in grouped(read.granted, kinds).items():

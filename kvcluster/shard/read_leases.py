@@ -45,10 +45,10 @@ class ReadLeases:
             with self._contents as store:
                 is_good = store.renew(LeaseId(ticket, 0), self._lease_s)
                 locations = list(filter(None, map(found.unread.get, pages)))
+                keys = [found.keys[position] for position in pages if position in found.unread]
+                sizes = set(store.sizes_of(keys))
             if is_good and len(locations) == len(pages) == len(set(pages)):
-                keys = [found.keys[position] for position in pages]
                 tiers, offsets = zip(*locations, strict=True)
-                sizes = set(map(self._contents.page_bytes, keys))
                 if len(set(tiers)) == len(sizes) == 1:
                     return Leased(keys, Slots(self._contents.media[tiers[0]], offsets, sizes.pop()))
         raise TransferError("the owner refused the ticket", "ticket")

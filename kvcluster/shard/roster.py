@@ -1,4 +1,4 @@
-"""The ranks attached to a shard, and the profiles whose pages it holds."""
+"""The ranks attached to a shard."""
 
 import threading
 import time
@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from kvcluster.errors import UnavailableError
 from kvcluster.protocol.engine import Attachment
-from kvcluster.protocol.records import Profile, RankRecord
-from kvcluster.shard.contents import Contents
+from kvcluster.protocol.records import RankRecord
 from kvcluster.shard.reader import Reader
 
 
@@ -18,22 +17,16 @@ class _Session:
 
 
 class Roster:
-    """Who is attached, and whose pages remain."""
-
-    def __init__(self, contents: Contents, lapse_s: float) -> None:
-        self._contents = contents
+    def __init__(self, lapse_s: float) -> None:
         self._lapse_s = lapse_s
         self._lock = threading.Lock()
         self._sessions: dict[bytes, _Session] = {}
-        self._profiles: dict[Profile, bytes] = {}
 
     def add(self, session: bytes, attachment: Attachment) -> None:
-        profile = attachment.rank.profile
         with self._lock:
             self._sessions[session] = _Session(
                 Reader(attachment.rank, attachment.replicas), time.monotonic()
             )
-            self._profiles[profile] = profile.namespace.digest()
 
     def remove(self, session: bytes) -> bool:
         with self._lock:
@@ -52,13 +45,3 @@ class Roster:
             return tuple(
                 each.reader.rank for each in self._sessions.values() if each.heard_at > since
             )
-
-    def stored_profiles(self) -> tuple[Profile, ...]:
-        if self._contents.geometry is None:
-            return ()
-        with self._contents as store, self._lock:
-            present = store.namespaces()
-            stored = tuple(p for p, digest in self._profiles.items() if digest in present)
-            kept = {*stored, *(each.reader.rank.profile for each in self._sessions.values())}
-            self._profiles = {p: digest for p, digest in self._profiles.items() if p in kept}
-        return stored

@@ -125,7 +125,7 @@ class Search:
         for shard in directory.last_known().shards.values():
             for rank in shard.ranks:
                 if (rank.worker, rank.profile) == (own.worker, own.profile):
-                    for tag in rank.slice_tags:
+                    for tag in self._slice_numbers.keys() & rank.slice_tags:
                         self._add_holder(shard, slice(None), tag)
 
     def _add_holder(self, shard: ShardRecord, blocks: list[int] | slice, tag: bytes) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
 from functools import partial
 
 from kvcluster.background import Loop
@@ -15,10 +14,12 @@ from kvcluster.index.mail import open_mail
 from kvcluster.index.opening import open_index
 from kvcluster.memory.mapping import export_media
 from kvcluster.metrics.counters import Counters
+from kvcluster.pool.geometry import Footprint
 from kvcluster.protocol.engine import EngineApi
 from kvcluster.protocol.peer import PeerApi
 from kvcluster.protocol.records import Geometry, Placement, ShardRecord
 from kvcluster.rpc.calls import serve
+from kvcluster.shard.admission import Admission
 from kvcluster.shard.commands import CommandService
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.departures import Departures
@@ -36,16 +37,18 @@ from kvcluster.shard.peers import PeerFinder, Peers
 from kvcluster.shard.publisher import Publisher
 from kvcluster.shard.pull_policy import PullPolicy
 from kvcluster.shard.read_leases import ReadLeases
+from kvcluster.shard.refusals import Refusals
 from kvcluster.shard.remote_read import Remotes
 from kvcluster.shard.roster import Roster
 from kvcluster.shard.spiller import Spiller
 from kvcluster.shard.stats import stats_of
+from kvcluster.shard.tenants import TenantHits, Tenants
 from kvcluster.shard.transports import Transports
 from kvcluster.store.invalidation import Fences, Selector
 
 
 class Shard:
-    """It needs no Ray: its actor gives it `find_peer` and `agree`, and passes on peers' calls."""
+    """It needs no Ray: its actor gives it `find_peer`, and passes on peers' calls."""
 
     def __init__(
         self,
@@ -54,12 +57,10 @@ class Shard:
         host: str,
         control: str,
         find_peer: PeerFinder,
-        agree: Callable[[Geometry], Geometry],
         fences: Fences | None = None,
     ) -> None:
         """Allocates the tiers and starts serving, or raises and leaves nothing running.
 
-        `agree` proposes the first engine's geometry to the deployment, and returns the one chosen.
         `fences` has the invalidations that came before the shard started.
         """
         self.incarnation = incarnation = os.urandom(INCARNATION_BYTES)
@@ -71,8 +72,11 @@ class Shard:
         self._counters = counters = Counters()
         self._speeds = speeds = MeasuredSpeeds()
         timeouts, media = config.timeouts, Media(config, placement.gpu)
-        self.contents = contents = Contents(media, config.cache.eviction, fences)
-        self._roster = roster = Roster(contents, timeouts.lapse_s)
+        self.contents = contents = Contents(media, config.cache, fences)
+        self._roster = roster = Roster(timeouts.lapse_s)
+        self._refusals = refusals = Refusals(time.monotonic)
+        self._tenant_hits = TenantHits()
+        self._has_adopted = False
         self._leases = leases = ReadLeases(contents, timeouts.lease_s)
         mover, departures = Mover(contents), Departures()
         contents.listeners.append(departures.hear)
@@ -113,7 +117,16 @@ class Shard:
             )
             loader = Loader(self.describe(), contents, directory, remotes, mover, policy, timeouts)
             self._engines = engines = EngineService(
-                incarnation, config, contents, roster, loader, publisher, agree, speeds, counters
+                incarnation,
+                config,
+                contents,
+                roster,
+                loader,
+                publisher,
+                Admission(contents, roster, directory, refusals),
+                speeds,
+                counters,
+                self._tenant_hits,
             )
             stack.callback(engines.close)
             self.engine_counts, self.take_transfer_times = engines.counts, counters.take_times
@@ -138,8 +151,11 @@ class Shard:
             self.close = stack.pop_all().close
 
     def adopt(self, geometry: Geometry) -> None:
-        if self.contents.geometry is None:
-            self.contents.adopt(geometry)
+        """Takes the deployment's default model, in place of that of its own first engine."""
+        if not self._has_adopted:
+            layout = geometry.layout
+            self.contents.prepare(geometry, Footprint.of(layout.specs, layout.block_size))
+            self.contents.geometry, self._has_adopted = geometry, True
             self.publisher.sync(wait=True, record_changed=True)
 
     def invalidate(self, selector: Selector, token: bytes, hold_s: float) -> int:
@@ -150,6 +166,8 @@ class Shard:
 
     def describe(self) -> ShardRecord:
         geometry, counters = self.contents.geometry, self._counters.snapshot()
+        with self.contents as store:
+            stored = tuple(store.profiles())
         return ShardRecord(
             placement=self._placement,
             incarnation=self.incarnation,
@@ -158,24 +176,36 @@ class Shard:
             socket=self._socket,
             control=self._control,
             tcp_address=self._transports.tcp_server.address,
-            block_size=geometry.layout.block_size if geometry else self._config.block_size,
+            block_size=self._config.block_size,
             boundary_interval=self._config.boundary_interval,
             timeouts=self._config.timeouts.model_dump(),
             geometry=geometry,
             ranks=self._roster.live_ranks(),
-            stored=self._roster.stored_profiles(),
+            stored=stored,
             draining=self.contents.is_draining,
             pull=self._config.cache.pull,
-            stats=stats_of(self.contents, counters, self._speeds, self._transports.num_nccl_links),
+            shares_across_tp=self._config.cache.share_across_tp,
+            stats=stats_of(
+                self.contents,
+                counters,
+                self._speeds,
+                self._transports.num_nccl_links,
+                self._refusals.recent(),
+                self.tenants(),
+            ),
         )
+
+    def tenants(self) -> Tenants:
+        with self.contents as store:
+            by_tier = store.bytes_by_tenant()
+        return self._tenant_hits.beside(by_tier)
 
     def _tidy(self) -> None:
         self._transports.tidy(None)
-        if self.contents.geometry is not None:
-            with self.contents as store:
-                self.contents.pins.expire()
-                self._counters.add("expired_leases", store.expire())
-            self._leases.tidy()
-            self._engines.tidy()
+        with self.contents as store:
+            self.contents.pins.expire()
+            self._counters.add("expired_leases", store.expire())
+        self._leases.tidy()
+        self._engines.tidy()
         with contextlib.suppress(KVClusterError):  # the publisher reports the index's failures
             self._transports.tidy(self._directory.probe([])[0].shards)

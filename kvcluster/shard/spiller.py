@@ -102,13 +102,14 @@ class Spiller:
 
     def _spill(self) -> None:
         contents = self._contents
-        while contents.geometry and not self._loop.is_closed:
+        while not self._loop.is_closed:
             with contents as store:
                 wanted_bytes = self._outlet.wanted_bytes
                 spill = None if contents.is_draining else store.spills.plan(wanted_bytes)
                 if spill is None:
                     self._outlet.end_round(is_fruitless=True)
                     return
+                sizes = dict(zip(spill.keys, store.sizes_of(spill.keys), strict=True))
                 self._outlet.begin_round()
             accepted = []
             try:
@@ -118,7 +119,7 @@ class Spiller:
                     self._outlet.end_round(is_fruitless=not accepted)
             if not accepted:
                 return
-            self._counters.add("spilled_bytes", sum(map(contents.page_bytes, accepted)))
+            self._counters.add("spilled_bytes", sum(map(sizes.__getitem__, accepted)))
 
     def _fetch(self, sender: ShardRecord, spill: Spill) -> int:
         """Returns the bytes that it stored."""

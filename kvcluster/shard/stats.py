@@ -4,29 +4,34 @@ from kvcluster.protocol.records import HostTierStats, ShardStats
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.link_speeds import MeasuredSpeeds
 from kvcluster.shard.media import HOST
-from kvcluster.store.records import POOL, TierUse
+from kvcluster.shard.tenants import Tenants
+from kvcluster.store.records import POOL
 
 
 def stats_of(
-    contents: Contents, counters: dict[str, int], speeds: MeasuredSpeeds, nccl_links: int
+    contents: Contents,
+    counters: dict[str, int],
+    speeds: MeasuredSpeeds,
+    nccl_links: int,
+    refused_workers: dict[str, str],
+    tenants: Tenants,
 ) -> ShardStats:
-    media, pinned_bytes = contents.media, 0
-    tiers = [TierUse()] * media.num_tiers
-    if contents.geometry is not None:
-        with contents as store:
-            tiers, pinned_bytes = store.use(), contents.pins.num_bytes()
-        counters = counters | {"evictions": tiers[POOL].num_evictions}
-        if HOST in media:
-            counters["host_evictions"] = tiers[HOST].num_evictions
-            counters["undemoted_evictions"] = tiers[POOL].num_lost
+    media, geometry = contents.media, contents.geometry
+    with contents as store:
+        tiers, pinned_bytes = store.use(), contents.pins.num_bytes()
+    sub_pools = dict.fromkeys((spec.name for spec in geometry.layout.specs) if geometry else (), 0)
+    counters = counters | {"evictions": tiers[POOL].num_evictions}
     host = None
     if HOST in media:
+        counters["host_evictions"] = tiers[HOST].num_evictions
+        counters["undemoted_evictions"] = tiers[POOL].num_lost
         host = HostTierStats(
             pool_bytes=media[HOST].num_bytes,
             used_bytes=tiers[HOST].used_bytes,
             pages=tiers[HOST].num_pages,
             leases=tiers[HOST].num_leases,
-            sub_pools=tiers[HOST].bytes_by_band,
+            sub_pools=sub_pools | tiers[HOST].bytes_by_band,
+            models=tiers[HOST].bytes_by_model,
         )
     return ShardStats(
         pool_bytes=media[POOL].num_bytes,
@@ -35,9 +40,12 @@ def stats_of(
         leases=tiers[POOL].num_leases,
         nccl_links=nccl_links,
         counters=counters,
-        sub_pools=tiers[POOL].bytes_by_band,
+        sub_pools=sub_pools | tiers[POOL].bytes_by_band,
+        models=tiers[POOL].bytes_by_model,
+        tenants=tenants.listed(),
         host=host,
         pinned_bytes=pinned_bytes,
         link_bytes_per_s=speeds.link_speeds(),
         prefill_tokens_per_s=dict(speeds.prefill),
+        refused_workers=refused_workers,
     )

@@ -10,17 +10,17 @@ waiting. The owners hold the pages' leases until then.
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from kvcluster.errors import DeviceStuckError, TransferError
 from kvcluster.memory.medium import Slots
-from kvcluster.protocol.engine import WINDOW, Delivery
-from kvcluster.shard.contents import Contents
+from kvcluster.protocol.engine import Delivery
 from kvcluster.shard.mover import cut, grouped
 from kvcluster.shard.remote_read import RemoteRead
+from kvcluster.shard.window import Window
 from kvcluster.store.load_plan import PageNumbers
 from kvcluster.store.records import Range
 
@@ -46,18 +46,19 @@ Refetch = Callable[[RemoteRead, PageNumbers, str], list[RemotePages]]
 class Stream:
     def __init__(
         self,
-        contents: Contents,
+        window: Window,
         remote: list[RemotePages],
-        num_slices: int,
+        page_bytes: Sequence[int],
         refetch: Refetch,
         concurrency: int,
         pull_s: float,
     ) -> None:
-        self._window = contents.window
-        self._page_bytes = contents.page_bytes
+        """`page_bytes` has each slice's."""
+        self._window = window
+        self._page_bytes = page_bytes
         self._unstarted: list[RemotePages] | None = remote
         self._reads = [each.read for each in remote]
-        self._num_slices = num_slices
+        self._num_slices = len(page_bytes)
         self._refetch = refetch
         self._concurrency = concurrency
         self._pull_s = pull_s
@@ -76,6 +77,9 @@ class Stream:
     def idle_s(self) -> float:
         """How long the engine has kept slots without asking for more."""
         return time.monotonic() - self._delivered_at if self._delivered or self._ready else 0.0
+
+    def keeps_others_waiting(self) -> bool:
+        return self._window.has_waiters_besides(self)
 
     def deliver(self, blocks: range) -> Delivery:
         """Frees the last delivery's slots, and waits at most `pull_s` for the next ranges."""
@@ -123,8 +127,8 @@ class Stream:
         """Cuts the pages into ranges of one tier and one slice, each of which fits a slot."""
         tiers = map(remote.read.tier_of, remote.positions.tolist())
         kinds = zip(tiers, (remote.pages % self._num_slices).tolist(), strict=True)
-        for some in grouped(range(len(remote.pages)), kinds).values():
-            size = self._page_bytes(remote.read.keys[remote.positions[some[0]]])
+        for (_, number), some in grouped(range(len(remote.pages)), kinds).items():
+            size = self._page_bytes[number]
             yield from map(remote.part, cut(some, self._window.slot_bytes // size))
 
     def _work(self) -> None:
@@ -154,12 +158,14 @@ class Stream:
     def _fill_a_slot(self, job: RemotePages) -> None:
         slot = self._window.acquire(self, lambda: self._failure is not None)
         positions, is_kept = job.positions.tolist(), False
-        size = self._page_bytes(job.read.keys[positions[0]])
+        size = self._page_bytes[job.pages[0] % self._num_slices]
         slots = Slots.packed(self._window.medium, slot, len(positions), size)
         try:
             transport = job.read.read(positions, slots, time.monotonic() + self._pull_s)
             blocks, slices = np.divmod(job.pages, self._num_slices)
-            filled = Range(WINDOW, int(slices[0]), blocks.tolist(), list(slots.offsets))
+            filled = Range(
+                self._window.number, int(slices[0]), blocks.tolist(), list(slots.offsets)
+            )
             with self._changed:
                 if is_kept := not self._failure:
                     self._ready.append((slot, filled, transport, slots.num_bytes))

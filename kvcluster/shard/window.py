@@ -23,7 +23,9 @@ def window_shape(pool_bytes: int, largest_page: int, *, on_gpu: bool) -> tuple[i
 class Window:
     """Each slot holds one range. Loads get slots in the order in which they asked, so all go on."""
 
-    def __init__(self, medium: Medium, slot_bytes: int) -> None:
+    def __init__(self, medium: Medium, slot_bytes: int, number: int) -> None:
+        self.number = number
+        """Among the shard's media."""
         self.medium = medium
         self.slot_bytes = slot_bytes
         self._changed = threading.Condition()

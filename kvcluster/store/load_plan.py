@@ -11,12 +11,14 @@ Loads, an engine's lookup, prefetches and `replay` all run this one plan.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from functools import reduce
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvcluster.pool.parts import Tail
 from kvcluster.store.hits import longest_hit, needed, shared_prefix
 from kvcluster.store.records import Location, Range
 
@@ -46,7 +48,7 @@ Chooser = Callable[[Mapping[bytes, int]], bytes]
 
 
 class LoadPlan:
-    def __init__(self, keys: list[bytes], tails: Sequence[int | None], num_own: int) -> None:
+    def __init__(self, keys: list[bytes], tails: Sequence[Tail], num_own: int) -> None:
         """`keys` has every page's, by number. `tails` has each slice's, as in the hit rule. The
         first `num_own` slices are to be loaded, and the others only have to exist."""
         self.keys = keys
@@ -106,6 +108,13 @@ class LoadPlan:
 
     def not_here(self, pages: PageNumbers) -> PageNumbers:
         return pages[~self._here.take(pages)]
+
+    def share_in(self, shards: Set[bytes], boundary: int) -> float:
+        """Returns the share of that hit's pages, for all ranks, that is here or in these shards."""
+        pages = self._needed(boundary, range(len(self._tails)))
+        listed = (table for holder, table in self._listed.items() if holder in shards)
+        is_near = reduce(np.logical_or, listed, self._here).take(pages)
+        return int(is_near.sum()) / (len(pages) or 1)
 
     def beyond(self, boundary: int, shards: Set[bytes]) -> dict[frozenset[bytes], PageNumbers]:
         """Returns what any rank needs for that hit and none of these shards has, by its holders."""

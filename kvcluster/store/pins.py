@@ -66,7 +66,8 @@ class Pins:
     def _fitting(self, tier: int, keys: list[bytes]) -> list[bytes]:
         store, taken = self._store, self._keys_in(tier)
         room = store.use()[tier].capacity_bytes * _MAX_SHARE - store.bytes_of(list(taken))
-        sizes = accumulate(0 if key in taken else store.page_bytes(key) for key in keys)
+        pairs = zip(keys, store.sizes_of(keys), strict=True)
+        sizes = accumulate(0 if key in taken else size for key, size in pairs)
         return [key for key, size in zip(keys, sizes, strict=True) if size <= room]
 
     def _keys_in(self, tier: int) -> frozenset[bytes]:

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from kvcluster.pool.allocator import Handle
+from kvcluster.store.profiles import Profile
 
 POOL = 0
 """The number of the first tier. The host tier, if there is one, is 1."""
+Tenant = bytes | None
+"""The digest of a salt. Requests with no salt are one tenant."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,10 @@ class Origin:
     namespace: bytes
     weights: str = ""
     lora: bytes | None = None
-    salt: bytes | None = None
+    salt: Tenant = None
+    profile: Profile | None = None
+    """It gives the pages' sizes, and a shard adds it. A store whose allocators were made with
+    their bands needs none: there, a key's layer group is its band."""
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +32,7 @@ class Page:
     key: bytes
     handle: Handle
     origin: Origin
+    size: int
     num_leases: int = 0
     committed: bool = False
     due_at: float = -math.inf
@@ -74,6 +81,8 @@ class Reservation:
     """Where to write, by position in the keys asked for. If it is empty, no lease is open."""
     num_pages: int = 0
     """How many of the first keys the store will hold once the write is committed."""
+    sizes: Sequence[int] = ()
+    """Of the pages at `locations`, in their order."""
 
 
 class Stored(NamedTuple):
@@ -105,3 +114,5 @@ class TierUse:
     num_lost: int = 0
     """Evicted pages of which neither the next tier nor a peer had a copy."""
     bytes_by_band: dict[str, int] = field(default_factory=dict)
+    """By the name of the layer group, over all layouts."""
+    bytes_by_model: dict[str, int] = field(default_factory=dict)

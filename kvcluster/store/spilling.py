@@ -25,7 +25,7 @@ from itertools import chain, islice
 
 from kvcluster.store.eviction.policy import EvictionPolicy
 from kvcluster.store.records import Origin, Page
-from kvcluster.store.tier import Tier
+from kvcluster.store.tier import Tier, bytes_in
 
 _MAX_PAGES = 4096  # bounds a scan, which holds the shard's lock
 _BATCH_BYTES = 256 << 20
@@ -172,7 +172,7 @@ class Spills:
         for page in islice(_last_copies(self._last), _MAX_PAGES):
             if lacking <= 0 or batch_bytes >= _BATCH_BYTES:
                 break
-            size = self._last.page_bytes(page.key)
+            size = page.size
             lacking -= size
             if page.due_at > room.due_at + _MIN_GAIN * self._turnover_s:
                 room.use_up(size)
@@ -191,7 +191,7 @@ class Spills:
             due_at = room.due_at
             while pages and batch_bytes < _BATCH_BYTES and room.due_at == due_at:
                 batch.append(pages.pop())
-                size = self._last.page_bytes(batch[-1].key)
+                size = batch[-1].size
                 room.use_up(size)
                 batch_bytes += size
             sent[peer] += batch_bytes
@@ -204,7 +204,7 @@ class Spills:
         """Returns batches that hand the peer those of these pages that are here."""
         copies = zip(*(tier.find(keys) for tier in self._tiers), strict=True)
         pages = list(filter(None, (next(filter(None, each), None) for each in copies)))
-        largest = max((self._last.page_bytes(page.key) for page in pages), default=1)
+        largest = max((page.size for page in pages), default=1)
         step = max(_BATCH_BYTES // largest, 1)
         starts = range(0, len(pages), step)
         return [self._spill(peer, pages[at : at + step], min_priority) for at in starts]
@@ -216,8 +216,7 @@ class Spills:
     def bytes_only_here(self) -> int:
         """A leased page counts, since it could not be offered to a peer."""
         leased = sum(tier.allocator.used_bytes - tier.unleased_bytes for tier in self._tiers)
-        last = [key for key, page in self._unleased().items() if not page.is_spare]
-        return leased + self._last.bytes_of(last)
+        return leased + bytes_in(page for page in self._unleased().values() if not page.is_spare)
 
     def mark_spare(self, keys: Sequence[bytes], is_spare: bool = True) -> None:
         """A peer now keeps these, so they go first. Saving or receiving one again undoes it."""
@@ -262,7 +261,7 @@ class Spills:
         page_bytes = self._last.capacity_bytes // capacity_pages
         step_pages = max(1, min(capacity_pages // 4, _MAX_PAGES) // _STEPS)
         num_pages, num_steps = -min(headroom_bytes // page_bytes, _MAX_PAGES), 0
-        for run in self._last.order.runs():
+        for run in self._last.cold_runs():
             num_pages += 0 if run[0].is_spare else len(run)
             if num_pages >= step_pages:
                 yield run[0].due_at - now, num_pages * page_bytes
@@ -287,10 +286,10 @@ class Spills:
 
 
 def _last_copies(tier: Tier) -> Iterator[Page]:
-    return chain.from_iterable(run for run in tier.order.runs() if not run[0].is_spare)
+    return chain.from_iterable(run for run in tier.cold_runs() if not run[0].is_spare)
 
 
 def _capacity_pages(tier: Tier) -> int:
     if tier.pages:
         return tier.capacity_bytes * len(tier.pages) // tier.allocator.used_bytes
-    return tier.capacity_bytes // tier.allocator.geometry.bands[0].page_bytes
+    return tier.capacity_bytes // (tier.allocator.first_page_bytes or tier.capacity_bytes)

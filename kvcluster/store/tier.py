@@ -5,20 +5,25 @@ tiered_store.py.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby, repeat
-from typing import TypeVar
+from itertools import chain, groupby, repeat
+from operator import attrgetter
 
-from kvcluster.keys.ranks import group_of, groups_of
+from kvcluster.keys.ranks import groups_of
 from kvcluster.pool.allocator import Allocator, Handle
+from kvcluster.pool.geometry import Footprint
 from kvcluster.store.eviction.due_times import postpone
 from kvcluster.store.eviction.order import EvictionOrder
-from kvcluster.store.records import Event, Location, Page, Removed, Stored, TierUse
+from kvcluster.store.records import Event, Location, Origin, Page, Removed, Stored, Tenant, TierUse
+from kvcluster.store.usage import LayoutUsage, TenantUsage
 
-Item = TypeVar("Item")
-Evictable = Callable[[Page], bool] | None
-"""Says whether a page may be evicted. None allows all that are unleased."""
+Evictable = Callable[[Page, bool], bool] | None
+"""Says whether a page may be evicted, given whether another tenant than the writer keeps it beyond
+its share. None allows all that are unleased."""
+
+
+def bytes_in(pages: Iterable[Page]) -> int:
+    return sum(map(attrgetter("size"), pages))
 
 
 class Tier:
@@ -29,16 +34,19 @@ class Tier:
         clock: Callable[[], float],
         events: list[Event],
         lower: "Tier | None",
+        tenant_share: float | None,
     ) -> None:
         self.number = number
         self.allocator = allocator
         self.lower = lower
         self.pages: dict[bytes, Page] = {}
         """The readable ones."""
-        self.order = EvictionOrder()
-        self.by_namespace: Counter[bytes] = Counter()
-        self.by_group: Counter[int] = Counter()
-        self.capacity_bytes = allocator.geometry.total_bytes - allocator.geometry.floor_bytes
+        self.order = EvictionOrder(by_tenant=tenant_share is not None)
+        self.layouts = LayoutUsage([band.spec.name for band in allocator.geometry.bands])
+        self.tenants = TenantUsage(math.inf)
+        self.was_held_back = False
+        """The last `allocate` stopped at a victim that its `evictable` refused."""
+        self._tenant_share = tenant_share
         self.spare_bytes = self.unleased_bytes = self.saved_bytes = 0
         self.peak_save_bytes = 0
         """The most that one write has added lately."""
@@ -47,6 +55,7 @@ class Tier:
         self._events = events
         self._page_bytes = [band.page_bytes for band in allocator.geometry.bands]
         self._copying: dict[bytes, Page] = {}
+        self.lay_out(None)
 
     @property
     def room_bytes(self) -> int:
@@ -57,13 +66,33 @@ class Tier:
     def is_copying(self) -> bool:
         return bool(self._copying)
 
-    def page_bytes(self, key: bytes) -> int:
-        return self._page_bytes[group_of(key)]
+    @property
+    def capacity_bytes(self) -> int:
+        return self.allocator.capacity_bytes
 
-    def bytes_of(self, keys: Sequence[bytes]) -> int:
-        if len(self._page_bytes) == 1:
-            return len(keys) * self._page_bytes[0]
-        return sum(map(self._page_bytes.__getitem__, groups_of(keys)))
+    def share_for(self, tenant: Tenant) -> float:
+        """Returns the most that a tenant could hold, given what others keep within their shares."""
+        if self._tenant_share is None:
+            return math.inf
+        excess = self.tenants.excess({})
+        excess.pop(tenant, None)
+        unclaimed = self.allocator.free_bytes + self.spare_bytes + sum(excess.values())
+        return max(self.tenants.limit_bytes, unclaimed + self.tenants.bytes[tenant])
+
+    def room_for(self, tenant: Tenant) -> float:
+        return min(self.room_bytes, self.share_for(tenant))
+
+    def lay_out(self, footprint: Footprint | None) -> dict[int, int]:
+        """Returns a layout's bands by page size. A new layout can change the tier's capacity."""
+        bands = self.allocator.bands_for(footprint) if footprint else {}
+        if self._tenant_share is not None:
+            self.tenants.limit_bytes = self._tenant_share * self.capacity_bytes
+        return bands
+
+    def sizes_of(self, keys: Sequence[bytes], origin: Origin) -> list[int]:
+        if origin.profile:
+            return origin.profile.sizes_of(keys)
+        return list(map(self._page_bytes.__getitem__, groups_of(keys)))
 
     def find(self, keys: Iterable[bytes]) -> list[Page | None]:
         return list(map(self.pages.get, keys))
@@ -91,27 +120,26 @@ class Tier:
                 page.num_leases -= 1
             if not page.num_leases:
                 (kept if listed(page.key) is page else unlisted).append(page)
-        self.allocator.free([page.handle for page in unlisted])
+        self._free(unlisted)
         self.allocator.make_movable([page.handle for page in kept if page.key not in self._copying])
         self._join_order(kept)
 
-    def allocate(self, keys: Sequence[bytes], handles: list[Handle], evictable: Evictable) -> bool:
-        """Adds to `handles` one for each key, evicting as it must. False if it ran out of room."""
-        wanted_bytes = self.bytes_of(keys)
-        for band, run in groupby(groups_of(keys)):
-            count = len(list(run))
-            while count:
-                if some := self.allocator.allocate(band, count):
-                    handles += some
-                    count -= len(some)
-                    wanted_bytes -= len(some) * self._page_bytes[band]
-                elif not (victims := self._victims(wanted_bytes, evictable)):
-                    return False
-                elif self.allocator.could_make_room(band):
-                    self._evict(victims)
-                elif evictable is not None or not self.end_copy():
-                    return False
-        return True
+    def allocate(self, keys: Sequence[bytes], origin: Origin, evictable: Evictable) -> list[Page]:
+        """Returns a page for as many of the first keys as it can make room for."""
+        sizes, handles = self.sizes_of(keys, origin), list[Handle]()
+        self.was_held_back = False
+        if origin.profile is None:
+            bands = groups_of(keys)
+        elif by_size := self.lay_out(origin.profile.footprint):
+            bands = list(map(by_size.__getitem__, sizes))
+        else:
+            return []
+        try:
+            self._take_slots(bands, sizes, origin.salt, evictable, handles)
+        except BaseException:  # moving a page to make room failed
+            self._free(list(map(Page, keys, handles, repeat(origin), sizes)))
+            raise
+        return list(map(Page, keys, handles, repeat(origin), sizes))
 
     def commit(self, pages: list[Page]) -> tuple[list[Page], int]:
         """Makes a lease's written pages readable. Returns the pages that the lease now holds, and
@@ -122,15 +150,14 @@ class Tier:
             page.committed, page.num_leases = True, 1
         if len(added) < len(written):
             late = [page for page in written if not page.committed]
-            self.allocator.free([page.handle for page in late])
+            self._free(late)
             self.hold([self.pages[page.key] for page in late])
             pages = [page if page.committed else self.pages[page.key] for page in pages]
         self._set_spare(pages, False)
         if keys := [page.key for page in added]:
-            self.by_namespace.update([page.origin.namespace for page in added])
-            self.by_group.update(groups_of(keys))
+            self.layouts.add(added)
             self._events.append(Stored(self.number, keys))
-        return pages, self.bytes_of(keys)
+        return pages, bytes_in(added)
 
     def note_saved(self, num_bytes: int) -> None:
         self.saved_bytes += num_bytes
@@ -141,7 +168,7 @@ class Tier:
         unleased = [page for page in pages if not page.num_leases]
         self._leave_order(unleased)
         self._unlist(pages)
-        self.allocator.free([page.handle for page in unleased])
+        self._free(unleased)
         if pages:
             self._events.append(Removed(self.number, [page.key for page in pages], "invalidated"))
 
@@ -151,14 +178,17 @@ class Tier:
         self.order.remove(unleased)
         self.order.add(unleased)
 
+    def cold_runs(self) -> Iterator[list[Page]]:
+        return self.order.runs(self.tenants.expected_excess())
+
     def coldest(self, num_bytes: float = math.inf, max_pages: float = math.inf) -> list[Page]:
         """Returns the next victims, in order, until they cover `num_bytes`."""
         pages: list[Page] = []
-        for page in self.order:
+        for page in chain.from_iterable(self.cold_runs()):
             if num_bytes <= 0 or len(pages) == max_pages:
                 break
             pages.append(page)
-            num_bytes -= self.page_bytes(page.key)
+            num_bytes -= page.size
         return pages
 
     def begin_copy(self, pages: Sequence[Page]) -> None:
@@ -173,7 +203,6 @@ class Tier:
         return bool(pages)
 
     def use(self, num_leases: int) -> TierUse:
-        bands = enumerate(self.allocator.geometry.bands)
         return TierUse(
             capacity_bytes=self.capacity_bytes,
             used_bytes=self.allocator.used_bytes,
@@ -182,28 +211,80 @@ class Tier:
             num_leases=num_leases,
             num_evictions=self._num_evictions,
             num_lost=self._num_lost,
-            bytes_by_band={band.spec.name: self.by_group[n] * band.page_bytes for n, band in bands},
+            bytes_by_band=self.layouts.by_sub_pool(),
+            bytes_by_model=self.layouts.by_model(),
         )
 
-    def _victims(self, wanted_bytes: int, evictable: Evictable) -> list[Page]:
+    def _take_slots(
+        self,
+        bands: list[int],
+        sizes: list[int],
+        writer: Tenant,
+        evictable: Evictable,
+        handles: list[Handle],
+    ) -> None:
+        wanted_bytes = sum(sizes)
+        self.tenants.note_write(writer, wanted_bytes)
+        for band, run in groupby(bands):
+            count, size = len(list(run)), sizes[len(handles)]
+            while count:
+                if some := self.allocator.allocate(band, count):
+                    handles += some
+                    count -= len(some)
+                    wanted_bytes -= len(some) * size
+                    self.tenants.change(writer, len(some) * size)
+                elif not (victims := self._victims(wanted_bytes, writer, evictable)):
+                    return
+                elif self.allocator.could_make_room(band):
+                    self._evict(victims)
+                elif evictable is not None or not self.end_copy():
+                    self.was_held_back = False
+                    return
+
+    def _victims(self, wanted_bytes: int, writer: Tenant, evictable: Evictable) -> list[Page]:
         """Returns as many as would leave `wanted_bytes` free, if they may go, and at least one."""
         victims: list[Page] = []
-        lacking_bytes, sizes = wanted_bytes - self.allocator.free_bytes, self._page_bytes
-        for page in self.order if lacking_bytes > 0 else filter(None, [self.order.victim()]):
-            if evictable and not evictable(page):
+        lacking_bytes = wanted_bytes - self.allocator.free_bytes
+        pages: Iterable[Page] = (
+            self.order if lacking_bytes > 0 else filter(None, [self.order.victim()])
+        )
+        candidates: Iterable[tuple[Page, bool]] = zip(pages, repeat(False))
+        if self._tenant_share is not None:
+            candidates = self._fair_victims(wanted_bytes, writer)
+        for page, is_excess in candidates:
+            if evictable and not evictable(page, is_excess):
+                self.was_held_back = True
                 break
             victims.append(page)
-            lacking_bytes -= sizes[page.key[0]]
+            lacking_bytes -= page.size
             if lacking_bytes <= 0:
                 break
         return victims
+
+    def _fair_victims(self, wanted_bytes: int, writer: Tenant) -> Iterator[tuple[Page, bool]]:
+        """Stops where the writer would pass its share at the expense of a tenant within its own."""
+        tenants, free_bytes = self.tenants, self.allocator.free_bytes
+        excess, held_bytes = tenants.excess({writer: wanted_bytes}), tenants.bytes[writer]
+        for page in chain.from_iterable(self.order.runs(excess)):
+            tenant, free_bytes = page.origin.salt, free_bytes + page.size
+            is_excess = tenant != writer and excess.get(tenant, 0) > 0
+            if tenant == writer:
+                held_bytes -= page.size
+            elif is_excess:
+                excess[tenant] -= page.size
+            elif (
+                not page.is_spare
+                and held_bytes + min(free_bytes, wanted_bytes) > tenants.limit_bytes
+            ):
+                return
+            yield page, is_excess and held_bytes < tenants.limit_bytes
 
     def _evict(self, victims: list[Page]) -> None:
         spare = [page.key for page in victims if page.is_spare]
         last = [page.key for page in victims if not page.is_spare]
         self._leave_order(victims)
         self._unlist(victims)
-        self.allocator.free([page.handle for page in victims])
+        self._free(victims)
         self._num_evictions += len(victims)
         removals = Removed(self.number, spare, "spare"), Removed(self.number, last, "evicted")
         self._events += [each for each in removals if each.keys]
@@ -220,11 +301,11 @@ class Tier:
 
     def _join_order(self, pages: list[Page]) -> None:
         self.order.add(pages)
-        self.unleased_bytes += self.bytes_of([page.key for page in pages])
+        self.unleased_bytes += bytes_in(pages)
 
     def _leave_order(self, pages: Sequence[Page]) -> None:
         self.order.remove(pages)
-        self.unleased_bytes -= self.bytes_of([page.key for page in pages])
+        self.unleased_bytes -= bytes_in(pages)
 
     def _unlist(self, pages: Sequence[Page]) -> None:
         keys = [page.key for page in pages]
@@ -233,8 +314,11 @@ class Tier:
         self._set_spare(pages, False)
         for key in keys:
             del self.pages[key]
-        _deduct(self.by_group, groups_of(keys))
-        _deduct(self.by_namespace, [page.origin.namespace for page in pages])
+        self.layouts.add(pages, -1)
+
+    def _free(self, pages: Sequence[Page]) -> None:
+        self.allocator.free([page.handle for page in pages])
+        self.tenants.remove(pages)
 
     def _set_spare(self, pages: Iterable[Page], is_spare: bool) -> list[Page]:
         """Returns the pages that it changed, once each."""
@@ -243,13 +327,6 @@ class Tier:
             if page.is_spare != is_spare:
                 page.is_spare = is_spare
                 changed.append(page)
-        num_bytes = self.bytes_of([page.key for page in changed])
+        num_bytes = bytes_in(changed)
         self.spare_bytes += num_bytes if is_spare else -num_bytes
         return changed
-
-
-def _deduct(counts: Counter[Item], items: Iterable[Item]) -> None:
-    for item, run in groupby(items):
-        counts[item] -= len(list(run))
-        if not counts[item]:
-            del counts[item]

@@ -7,29 +7,33 @@ request's storage keys with its first block first. tests/store/test_contract.py 
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from itertools import groupby, repeat
+from functools import cache, partial
+from itertools import groupby
 from typing import Literal
 
 from kvcluster.errors import PoolError
-from kvcluster.pool.allocator import Allocator, Handle
+from kvcluster.pool.allocator import Allocator
+from kvcluster.pool.geometry import Footprint
 from kvcluster.store.eviction import due_times
 from kvcluster.store.eviction.policy import EvictionPolicy, LeastRecentlyUsed
 from kvcluster.store.invalidation import Selector
 from kvcluster.store.leases import Lease, LeaseId, Leases
-from kvcluster.store.records import POOL, Event, Location, Origin, Page, Reservation, TierUse
+from kvcluster.store.profiles import Profile
+from kvcluster.store.records import (
+    POOL,
+    Event,
+    Location,
+    Origin,
+    Reservation,
+    Tenant,
+    TierUse,
+)
+from kvcluster.store.reserving import Reserving, WouldLosePagesError
 from kvcluster.store.spilling import Spill, Spills
 from kvcluster.store.tier import Evictable, Tier
 from kvcluster.store.writes import last_stop, pages_to_offload, plan_write
-
-
-class WouldLosePagesError(Exception):
-    """A write needs `num_bytes` more in a protected tier, whose next victim has no other copy."""
-
-    def __init__(self, tier: int, num_bytes: int) -> None:
-        self.tier, self.num_bytes = tier, num_bytes
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,10 @@ class TieredStore:
         allocators: Sequence[Allocator],
         clock: Callable[[], float],
         policy: EvictionPolicy | None = None,
+        tenant_share: float | None = None,
     ) -> None:
         """There is an allocator for each tier, the pool's first. `policy` orders the pool, and the
-        other tiers evict the least recently used."""
+        other tiers evict the least recently used. `tenant_share` is that of each tier."""
         self.policy = policy or LeastRecentlyUsed()
         self.num_tiers = len(allocators)
         self._clock = clock
@@ -60,9 +65,8 @@ class TieredStore:
         self._tiers: list[Tier] = []
         for number, allocator in reversed(list(enumerate(allocators))):
             lower = self._tiers[0] if self._tiers else None
-            self._tiers.insert(0, Tier(number, allocator, clock, self._events, lower))
+            self._tiers.insert(0, Tier(number, allocator, clock, self._events, lower, tenant_share))
         self.spills = Spills(self._tiers, self.policy, clock)
-        self.page_bytes, self.bytes_of = self._tiers[POOL].page_bytes, self._tiers[POOL].bytes_of
 
     @property
     def num_leases(self) -> int:
@@ -79,8 +83,25 @@ class TieredStore:
     def keys_in(self, tier: int) -> list[bytes]:
         return list(self._tiers[tier].pages)
 
-    def namespaces(self) -> set[bytes]:
-        return {namespace for tier in self._tiers for namespace in tier.by_namespace}
+    def sizes_of(self, keys: Sequence[bytes]) -> list[int]:
+        """A page that no tier has counts as 0."""
+        sizes = [0] * len(keys)
+        for tier in self._tiers:
+            sizes = [p.size if p else n for p, n in zip(tier.find(keys), sizes, strict=True)]
+        return sizes
+
+    def bytes_of(self, keys: Sequence[bytes]) -> int:
+        return sum(self.sizes_of(keys))
+
+    def profiles(self) -> list[Profile]:
+        return list(dict.fromkeys(p for tier in self._tiers for p in tier.layouts.profiles()))
+
+    def bytes_by_tenant(self) -> list[dict[Tenant, int]]:
+        return [dict(tier.tenants.bytes) for tier in self._tiers]
+
+    def lay_out(self, footprint: Footprint) -> bool:
+        """Prepares for a layout, as its first write would. False if a tier has no bands for it."""
+        return all(tier.lay_out(footprint) for tier in self._tiers)
 
     def use(self) -> list[TierUse]:
         """A lease counts in each tier that it holds pages of, or in the pool if it holds none."""
@@ -139,28 +160,25 @@ class TieredStore:
         A chain that does not fit is cut at one, so it evicts nothing for pages that no load could
         use. Rather than lose pages from a `protected` tier, it raises `WouldLosePagesError`.
         """
-        lease, found = self._open("save", lease_id, keys)
-        plan = plan_write(self._tiers, keys, found, stops)
-        # A chain that takes several tiers would push out what was offloaded for its sake.
-        protected = protected if plan.is_whole else ()
-        self._carry_out(plan.positions, lease_id, keys, origin, found, protected)
+        write = self._open("save", lease_id, keys, origin)
+        plan = plan_write(self._tiers, keys, origin, write.found, stops)
+        for number, positions in plan.positions.items():
+            # A chain that takes several tiers would push out what was offloaded for its sake.
+            self._reserve(write, number, positions, protected if plan.is_whole else ())
         # Leased pages can fragment a tier, which then has less room than the plan counted on.
-        for tier in self._tiers[1:] if _num_leading(found) < len(keys) else ():
+        for tier in self._tiers[1:] if write.num_leading < len(keys) else ():
             planned = sorted(at for positions in plan.positions.values() for at in positions)
-            left = [at for at in planned if not any(copies[at] for copies in found)]
-            self._reserve(lease_id, tier, keys, left, origin, found, None)
-        if (num_pages := _num_leading(found)) < len(keys):
-            num_pages = last_stop(stops, num_pages)
-            for tier, pages in zip(self._tiers, found, strict=True):
-                tier.let_go(list(filter(None, pages[num_pages:])))
-                del pages[num_pages:]
-        lease.chain = keys[:num_pages]
-        lease.num_found = min([num_pages, *(at[0] for at in plan.positions.values() if at)])
-        return self._reservation(lease_id, found)
+            left = [at for at in planned if not any(copies[at] for copies in write.found)]
+            write.reserve(tier, left, None)
+        if (num_pages := write.num_leading) < len(keys):
+            write.cut(num_pages := last_stop(stops, num_pages))
+        write.lease.chain = keys[:num_pages]
+        write.lease.num_found = min([num_pages, *(at[0] for at in plan.positions.values() if at)])
+        return self._reservation(lease_id, write)
 
-    def tier_with_room(self, num_bytes: int) -> int | None:
+    def tier_with_room(self, num_bytes: int, tenant: Tenant = None) -> int | None:
         """Returns the highest tier that could take so much by evicting its unleased pages."""
-        return next((tier.number for tier in self._tiers if num_bytes <= tier.room_bytes), None)
+        return next((t.number for t in self._tiers if num_bytes <= t.room_for(tenant)), None)
 
     def begin_prefetch(
         self,
@@ -172,10 +190,9 @@ class TieredStore:
     ) -> Reservation:
         """Reserves room in that tier for the pages that it lacks. The eviction policy does not
         take them for a request."""
-        _, found = self._open("pull", lease_id, keys)
-        absent = [at for at, page in enumerate(found[tier]) if page is None]
-        self._carry_out({tier: absent}, lease_id, keys, origin, found, protected)
-        return self._reservation(lease_id, found)
+        write = self._open("pull", lease_id, keys, origin)
+        self._reserve(write, tier, write.absent_from(tier), protected)
+        return self._reservation(lease_id, write)
 
     def begin_pull(
         self, lease_id: LeaseId, keys: Sequence[bytes], origin: Origin, hit_bytes: int
@@ -185,7 +202,7 @@ class TieredStore:
         It keeps them only if all `hit_bytes` that the load lacks fit the pool, without losing a
         page that is on its way to the next tier. Otherwise it reserves nothing.
         """
-        if self.tier_with_room(hit_bytes) != POOL:
+        if self.tier_with_room(hit_bytes, origin.salt) != POOL:
             return Reservation()
         try:
             return self.begin_prefetch(lease_id, keys, origin, POOL, range(self.num_tiers - 1))
@@ -197,16 +214,16 @@ class TieredStore:
         room only from pages with lower ones. Pages that are already here gain the priority."""
         now, last = self._clock(), self._tiers[-1]
         due_at = {key: now + each for key, each in zip(spill.keys, spill.priorities, strict=True)}
-        lease, found = self._open("spill", lease_id, spill.keys)
-        lease.due_at = due_at
-        absent = [at for at, present in enumerate(self.has(spill.keys)) if not present]
         origins = dict(zip(spill.keys, spill.origins, strict=True))
-        for due, run in groupby(absent, lambda at: due_at[spill.keys[at]]):
-            positions = list(run)
-            self._reserve(lease_id, last, spill.keys, positions, origins, found, _colder_than(due))
-            if found[last.number][positions[-1]] is None:
-                break
-        return self._reservation(lease_id, found)
+        write = self._open("spill", lease_id, spill.keys, origins)
+        write.lease.due_at = due_at
+        absent = [at for at, present in enumerate(self.has(spill.keys)) if not present]
+        refused = set[Tenant]()  # what follows of theirs is colder still
+        kinds = groupby(absent, lambda at: (due_at[spill.keys[at]], spill.origins[at].salt))
+        for (due, tenant), run in kinds:
+            if tenant not in refused and not write.reserve(last, list(run), _colder_than(due)):
+                refused.add(tenant)
+        return self._reservation(lease_id, write)
 
     def begin_copy_down(self, tier: int, wanted_bytes: int = 0) -> Offload | None:
         """Picks a tier's next victims that the tier under it lacks, and keeps them in place until
@@ -231,17 +248,16 @@ class TieredStore:
     ) -> Reservation:
         """Reserves room for an offload from `tier` in the tier under it."""
         lower = self._tiers[tier + 1]
-        _, found = self._open("offload", lease_id, offload.keys, [lower])
-        absent = [at for at, page in enumerate(found[lower.number]) if page is None]
+        write = self._open("offload", lease_id, offload.keys, offload.origins, lower)
+        absent = write.absent_from(lower.number)
         if offload.due_at == math.inf:
-            plan = {lower.number: absent}
-            self._carry_out(plan, lease_id, offload.keys, offload.origins, found, protected)
+            self._reserve(write, lower.number, absent, protected)
         else:
             evictable = _colder_than(offload.due_at)
             if lower.number in protected:
                 evictable = self._has_other_copy(lower) or evictable
-            self._reserve(lease_id, lower, offload.keys, absent, offload.origins, found, evictable)
-        return self._reservation(lease_id, found)
+            write.reserve(lower, absent, evictable)
+        return self._reservation(lease_id, write)
 
     def commit(self, lease_id: LeaseId) -> bool:
         """Makes a write's pages readable. They stay leased. False if the lease is gone or void."""
@@ -306,87 +322,33 @@ class TieredStore:
         kind: Literal["save", "pull", "spill", "offload"],
         lease_id: LeaseId,
         keys: Sequence[bytes],
-        tiers: Sequence[Tier] | None = None,
-    ) -> tuple[Lease, list[list[Page | None]]]:
-        """Leases the copies that exist, or room for a chain's tail could come from its prefix."""
+        origin: Origin | Mapping[bytes, Origin],
+        only_in: Tier | None = None,
+    ) -> Reserving:
         if lease_id in self._leases:
             raise PoolError(f"lease {lease_id.number} is already in use")
-        found: list[list[Page | None]] = [
-            tier.find(keys) if tier in (tiers or self._tiers) else [None] * len(keys)
-            for tier in self._tiers
-        ]
-        lease = self._leases[lease_id] = Lease(kind, [list(filter(None, each)) for each in found])
-        for tier, pages in zip(self._tiers, lease.pages, strict=True):
-            tier.hold(pages)
-        return lease, found
+        lease = self._leases[lease_id] = Lease(kind, [[] for _ in self._tiers])
+        return Reserving(self._tiers, lease, partial(self.release, lease_id), keys, origin, only_in)
 
-    def _carry_out(
-        self,
-        plan: Mapping[int, list[int]],
-        lease_id: LeaseId,
-        keys: Sequence[bytes],
-        origin: Origin | Mapping[bytes, Origin],
-        found: list[list[Page | None]],
-        protected: Container[int],
+    def _reserve(
+        self, write: Reserving, number: int, positions: list[int], protected: Container[int]
     ) -> None:
-        for number, positions in plan.items():
-            tier = self._tiers[number]
-            evictable = self._has_other_copy(tier) if number in protected else None
-            self._reserve(lease_id, tier, keys, positions, origin, found, evictable)
-            if evictable and positions and found[number][positions[-1]] is None:
-                victim = tier.order.victim()
-                if victim and (not evictable(victim) or tier.is_copying):
-                    lacking = [keys[at] for at in positions if found[number][at] is None]
-                    self.release(lease_id)
-                    raise WouldLosePagesError(number, tier.bytes_of(lacking))
+        tier = self._tiers[number]
+        has_copy = self._has_other_copy(tier) if number in protected else None
+        write.reserve_without_loss(tier, positions, has_copy)
 
     def _has_other_copy(self, tier: Tier) -> Evictable:
         if lower := tier.lower:
-            return lambda page: page.is_spare or page.key in lower.pages
-        return (lambda page: page.is_spare) if self.spills.has_free_peer() else None
+            return lambda page, _: page.is_spare or page.key in lower.pages
+        return (lambda page, _: page.is_spare) if self.spills.has_free_peer() else None
 
-    def _reserve(
-        self,
-        lease_id: LeaseId,
-        tier: Tier,
-        keys: Sequence[bytes],
-        positions: list[int],
-        origin: Origin | Mapping[bytes, Origin],
-        found: list[list[Page | None]],
-        evictable: Evictable,
-    ) -> None:
-        """Gives as many of the first positions as it can a slot, in `found` and in the lease."""
-        lacking, handles = [keys[position] for position in positions], list[Handle]()
-        try:
-            tier.allocate(lacking, handles, evictable)
-        except BaseException:  # moving a page to make room failed
-            tier.allocator.free(handles)
-            self.release(lease_id)
-            raise
-        origins = repeat(origin) if isinstance(origin, Origin) else map(origin.__getitem__, lacking)
-        pages, copies = list(map(Page, lacking, handles, origins)), found[tier.number]
-        for position, page in zip(positions, pages, strict=False):
-            copies[position] = page
-        self._leases[lease_id].pages[tier.number] += pages
-
-    def _reservation(self, lease_id: LeaseId, found: list[list[Page | None]]) -> Reservation:
-        lease, locations = self._leases[lease_id], dict[int, Location]()
-        for tier, copies in zip(self._tiers, found, strict=True):
-            lease.pages[tier.number] = list(filter(None, copies))
-            new = {at: page for at, page in enumerate(copies) if page and not page.committed}
-            locations.update(zip(new, tier.locations(list(new.values())), strict=True))
-        if not locations:
+    def _reservation(self, lease_id: LeaseId, write: Reserving) -> Reservation:
+        reservation = write.reservation()
+        if not reservation.locations:
             self.commit(lease_id)  # with nothing to write, this only refreshes the pages found
             self.release(lease_id)
-        return Reservation(locations, _num_leading(found))
+        return reservation
 
 
 def _colder_than(due_at: float) -> Evictable:
-    return lambda page: page.is_spare or page.due_at < due_at
-
-
-def _num_leading(found: Sequence[Sequence[Page | None]]) -> int:
-    """Returns how many of the first keys have a page in some tier."""
-    present: Iterable[object] = found[0] if len(found) == 1 else map(any, zip(*found, strict=True))
-    flags = list(map(bool, present))
-    return flags.index(False) if False in flags else len(flags)
+    return lambda page, is_excess: is_excess or page.is_spare or page.due_at < due_at

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from kvcluster.store.records import POOL, Page
+from kvcluster.store.records import POOL, Origin, Page, Tenant
 from kvcluster.store.tier import Tier
 
 _OFFLOAD_PAGES = 2048  # bounds the scan, which holds the shard's lock
@@ -23,6 +23,7 @@ class WritePlan:
 def plan_write(
     tiers: Sequence[Tier],
     keys: Sequence[bytes],
+    origin: Origin,
     found: Sequence[Sequence[Page | None]],
     stops: Sequence[int] | None,
 ) -> WritePlan:
@@ -34,15 +35,16 @@ def plan_write(
     the last of the `stops` that fits.
     """
     absent = [position for position, page in enumerate(found[POOL]) if page is None]
+    size_at = tiers[POOL].sizes_of(keys, origin).__getitem__
     for tier in tiers:
-        if tier.bytes_of([keys[position] for position in absent]) <= tier.room_bytes:
+        tier.lay_out(origin.profile.footprint if origin.profile else None)
+        if sum(map(size_at, absent)) <= tier.room_for(origin.salt):
             return WritePlan({tier.number: absent}, is_whole=True)
         if tier.number == POOL:
             absent = [at for at in absent if all(copies[at] is None for copies in found)]
     positions = {}
     for tier in tiers:
-        sizes = list(accumulate(tier.page_bytes(keys[position]) for position in absent))
-        count = bisect_right(sizes, tier.room_bytes)
+        count = bisect_right(list(accumulate(map(size_at, absent))), tier.room_for(origin.salt))
         positions[tier.number], absent = absent[:count], absent[count:]
     end = last_stop(stops, absent[0]) if absent else len(keys)
     kept = {tier: [at for at in some if at < end] for tier, some in positions.items()}
@@ -62,14 +64,16 @@ def pages_to_offload(upper: Tier, lower: Tier, wanted_bytes: int) -> list[Page]:
 
     It looks half the tier ahead, or as far as a waiting writer's `wanted_bytes`.
     """
-    ahead = max(
-        upper.allocator.used_bytes - upper.allocator.geometry.total_bytes // 2, wanted_bytes
-    )
+    ahead = max(upper.allocator.used_bytes - upper.allocator.total_bytes // 2, wanted_bytes)
+    ahead += upper.tenants.expected_bytes() if ahead > 0 else 0
     # Any further, and its pages would push each other out of the lower tier.
-    ahead = min(ahead, lower.allocator.geometry.total_bytes // 2)
-    batch, room = [], OFFLOAD_BYTES
+    ahead = min(ahead, lower.allocator.total_bytes // 2)
+    batch, room, room_of = [], OFFLOAD_BYTES, dict[Tenant, float]()
     for page in upper.coldest(ahead, _OFFLOAD_PAGES):
-        if room > 0 and page.key not in lower.pages and not page.is_spare:
+        if (tenant := page.origin.salt) not in room_of:  # the same holds for one tenant's share
+            room_of[tenant] = lower.share_for(tenant)
+        room_of[tenant] -= page.size
+        if room > 0 and room_of[tenant] >= 0 and page.key not in lower.pages and not page.is_spare:
             batch.append(page)
-            room -= upper.page_bytes(page.key)
+            room -= page.size
     return batch[::-1]

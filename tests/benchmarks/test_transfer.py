@@ -26,7 +26,8 @@ def test_transfer_reports_every_ratio_with_its_figures(device, names):
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     both = [*names.split(), "host_tier_vs_pool", "neighbour_host_vs_pool", "long_vs_short"]
-    assert set(report["ratios"]) == {name + end for name in both for end in ("", "_64kib")}
+    at_both_sizes = {name + end for name in both for end in ("", "_64kib")}
+    assert set(report["ratios"]) == at_both_sizes | {"resliced_vs_plain"}
     assert {"extra_memory_512_tokens", "extra_memory_5120_tokens"} <= set(report["figures"])
     ours, other = (report["figures"][name]["median"] for name in names.split()[0].split("_vs_"))
     assert report["ratios"][names.split()[0]] == pytest.approx(ours / other)

@@ -2,14 +2,16 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from kvcluster import Rank
-from kvcluster.client import worker
+from kvcluster.client import adapters, worker
+from kvcluster.client.adapters import ClusterControls
 from kvcluster.client.choosing import choose_shard
-from kvcluster.errors import ConfigError, MismatchError
-from tests.builders import tiny_model
+from kvcluster.errors import ConfigError, PoolError
 from tests.in_process import starting
 
 
@@ -41,8 +43,8 @@ def test_an_engine_that_stalls_as_it_attaches_does_not_stop_the_next(start):
 
 def test_a_refused_engine_takes_no_shard(start):
     shards = start()
-    with pytest.raises(MismatchError):
-        shards.attach("a", model=tiny_model(num_key_value_heads=4))
+    with pytest.raises(PoolError):
+        shards.attach("a", block_size=1 << 14)
     assert shards.attach("b").shard == "node0-cpu0"
 
 
@@ -55,3 +57,15 @@ def test_ranks_share_a_shard_before_they_take_one_that_drains(start):
 def test_a_bare_number_is_no_rank(start):
     with pytest.raises(ConfigError, match=r"rank must be like kvcluster\.Rank.*not 1"):
         start().attach("a", rank=1)
+
+
+def test_a_rank_on_another_gpus_shard_hears_when_its_own_is_live(start, monkeypatch):
+    shards, controls = start(), ClusterControls(None)
+    attached = shards.attach("a")
+    attached._context = replace(attached._context, gpu=0)
+    live = [SimpleNamespace(placement=SimpleNamespace(gpu="GPU-0"))]
+    monkeypatch.setattr(adapters, "visible_gpus", lambda: ["GPU-0", "GPU-1"])
+    monkeypatch.setattr(controls, "live_shards", lambda: live)
+    assert [controls.has_nearer_shard(attached, gpu) for gpu in (0, 1)] == [False, False]
+    live.append(SimpleNamespace(placement=SimpleNamespace(gpu="GPU-1")))
+    assert [controls.has_nearer_shard(attached, gpu) for gpu in (0, 1)] == [False, True]

@@ -13,8 +13,14 @@ def test_only_what_an_owner_has_is_confirmed_and_nothing_is_held(redis_server):
         a, _ = cluster.attach("a", node=0), cluster.attach("b", node=1)
         request = fresh_request(4 * BLOCK + 1)
         a.save(request, random_kv(a, 4 * BLOCK))
-        assert ClusterControls(cluster).confirm(request, "b", "v1", 1000) == 4 * BLOCK
-        assert ClusterControls(cluster).confirm(request, "b", "v1", 3 * BLOCK - 1) == 2 * BLOCK
+        assert ClusterControls(cluster).confirm(request, "b", "v1", 1000).tokens == 4 * BLOCK
+        assert (
+            ClusterControls(cluster).confirm(request, "b", "v1", 3 * BLOCK - 1).tokens == 2 * BLOCK
+        )
+        local = [
+            ClusterControls(cluster).confirm(request, n, "v1", 1000).local_tokens for n in "ab"
+        ]
+        assert local == [4 * BLOCK, 0]
         assert cluster.leases(0) == cluster.leases(1) == 0
         with pytest.raises(UnavailableError, match="not attached with these weights"):
             ClusterControls(cluster).confirm(request, "b", "v2", 1000)
@@ -24,7 +30,7 @@ def test_only_what_an_owner_has_is_confirmed_and_nothing_is_held(redis_server):
 
         cluster.before_peer_call = die
         assert cluster.lookup(request).tokens == 4 * BLOCK
-        assert ClusterControls(cluster).confirm(request, "b", "v1", 1000) == 0
+        assert ClusterControls(cluster).confirm(request, "b", "v1", 1000).tokens == 0
 
 
 def test_every_rank_must_have_its_slice(redis_server):
@@ -33,7 +39,7 @@ def test_every_rank_must_have_its_slice(redis_server):
         request = fresh_request(4 * BLOCK + 1)
         for worker, num_blocks in zip(ranks, (4, 2), strict=True):
             worker.save(request, random_kv(worker, num_blocks * BLOCK))
-        assert ClusterControls(cluster).confirm(request, "a", "v1", 1000) == 2 * BLOCK
+        assert ClusterControls(cluster).confirm(request, "a", "v1", 1000) == (2 * BLOCK, 2 * BLOCK)
 
 
 def test_a_deployment_is_found_by_its_shard_on_this_machine(redis_server):

@@ -162,3 +162,36 @@ def test_an_engines_opaque_pages_store_and_move(start):
     other = dataclasses.replace(group, opaque=OpaquePage(layout="other", shape=(2, 77)))
     c = shards.attach("c", node=0, model=model_with(other))
     assert c.load(request, PagedKV([[layer] for layer in theirs], [0, 3])) == 0
+
+
+def test_a_page_of_sub_blocks_is_saved_whole_and_loaded_as_far_as_the_engine_has_room(start):
+    page = OpaquePage(layout="short", shape=(40,), sub_blocks=2)
+    shards = start(LayerGroup(kind="window", window=25, layers=(0, 1), opaque=page))
+    a, b = shards.attach("a", node=0), shards.attach("b", node=1)
+    ours, theirs = torch.randint(256, (2, 2, 8, 1, 40), dtype=torch.uint8).unbind()
+    request, before = fresh_request(49), theirs.clone()
+
+    def kv(layers, ids):
+        return PagedKV([[layer[:, 0]] for layer in layers], ids)
+
+    assert a.save(request, kv(ours, [None, None, None, 5, 2, 7])) == 0
+    assert a.save(request, kv(ours, [None, None, 1, 5, 2, 7])) == 48
+    assert b.load(request, kv(theirs, [None, None, None, 0, 6, 3])) == 48
+    before[:, [0, 6, 3]] = ours[:, [5, 2, 7]]
+    assert torch.equal(theirs, before)
+
+
+def test_chunked_attention_needs_only_the_blocks_of_its_last_chunk(start):
+    page = OpaquePage(layout="chunked", shape=(8,))
+    shards = start(
+        LayerGroup(kind="full", layers=(0,), opaque=page),
+        LayerGroup(kind="window", window=48, is_chunked=True, layers=(1,), opaque=page),
+    )
+    a, b = shards.attach("a", node=0), shards.attach("b", node=1)
+    ours, theirs = torch.randint(256, (2, 2, 1, 6, 8), dtype=torch.uint8)
+    request, ids = fresh_request(81), [[0, 1, 2, 3, 4], [None, None, None, 3, 4]]
+    assert a.save(request, PagedKV(ours, ids)) == 80
+    assert b.load(request, PagedKV(theirs, ids)) == 80
+    assert torch.equal(theirs[1, 0, 3:5], ours[1, 0, 3:5])
+    shorter = [dataclasses.replace(request, tokens=request.tokens[:n]) for n in range(17, 82, 16)]
+    assert [each.tokens for each in shards.lookup_many(shorter)] == [0, 0, 48, 64, 80]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvcluster import PagedKV, Request
-from kvcluster.errors import DeploymentError, MismatchError
+from kvcluster.errors import DeploymentError, MismatchError, PoolError
 from tests.builders import (
     BLOCK,
     TINY_PAGE_BYTES,
@@ -113,8 +113,8 @@ def test_a_bad_request_is_a_counted_miss(cluster, a):
 def test_mistakes_raise_and_name_the_cause(cluster, a):
     with pytest.raises(MismatchError, match="layers"):
         a.save(fresh_request(16), a.empty_kv(16)[:1])
-    with pytest.raises(MismatchError, match="head_dim is 8 in the deployment but 16"):
-        cluster.attach("wide", node=0, model=tiny_model(hidden_size=64))
+    with pytest.raises(PoolError, match="holds no page of 'full'"):
+        cluster.attach("wide", node=0, model=tiny_model(hidden_size=1 << 20))
     with pytest.raises(DeploymentError, match="node=7"):
         cluster.attach("far", node=7)
 

@@ -6,10 +6,10 @@ import signal
 
 import psutil
 import pytest
+import torch
 
 import kvcluster
 from kvcluster import Rank, Request
-from kvcluster.errors import MismatchError
 from tests.builders import eventually, fresh_request, full, kv_bytes, mla, model_with, random_kv
 from tests.in_process import InProcessCluster
 from tests.redis_process import RedisProcess
@@ -80,9 +80,17 @@ def test_losing_one_ranks_page_shortens_the_hit_for_both(sharded):
 
 
 @pytest.mark.slow
-def test_another_tensor_parallel_size_is_refused(sharded):
-    with pytest.raises(MismatchError, match="heads is 1 in the deployment but 2"):
-        sharded[0].attach("whole", node=0)
+def test_another_tensor_parallel_size_joins_both_ranks_pages(sharded):
+    cluster, a, _ = sharded
+    request, kvs = fresh_request(129), [random_kv(rank, 128, seed) for seed, rank in enumerate(a)]
+    for rank, kv in zip(a, kvs, strict=True):
+        rank.save(request, kv)
+    joined = [
+        [torch.cat(pair, 1) for pair in zip(*layers, strict=True)]
+        for layers in zip(*kvs, strict=True)
+    ]
+    with cluster.attach("whole", node=1) as whole:
+        assert load_all([whole], request, [joined]) == [128]
 
 
 @pytest.mark.slow

@@ -109,12 +109,13 @@ def _checksum_targets(process, grid, pool, pages, sums):
 def _copy_targets(process, grid, pool, planes, pages, to_pool):
     """Checks the bounds of all that the kernel will touch, and returns what it will write."""
     pages, targets = _table(process, pages, grid[0], 2), []
-    for plane in _table(process, planes, grid[1], 8):
-        address, block_stride, token_stride, head_stride, tokens, heads, piece, start = plane
+    for plane in _table(process, planes, grid[1], 10):
+        address, block_stride, token_stride, head_stride, tokens, heads, piece, start = plane[:8]
+        page_span = (tokens - 1) * plane[8] + (heads - 1) * plane[9] + piece
         span = (tokens - 1) * token_stride + (heads - 1) * head_stride + piece
         shape, strides = (tokens, heads, piece), (token_stride, head_stride, 1)
         for offset, block in pages:
-            in_pool = _on_gpu(process, pool + offset + start, tokens * heads * piece)
+            in_pool = _on_gpu(process, pool + offset + start, page_span)
             in_engine = _on_gpu(process, address + block * block_stride, span)
             targets.append(in_pool if to_pool else as_strided(in_engine, shape, strides))
     return targets

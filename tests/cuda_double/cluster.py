@@ -52,7 +52,7 @@ class GpuCluster(InProcessCluster):
             gpu=self.machine.gpu_name(gpu),
         )
         self.processes[node] = self.machine.process(f"shard {node}", gpu)
-        arguments = "127.0.0.1", "", self._find_peer, lambda _: self.geometry, fences
+        arguments = "127.0.0.1", "", self._find_peer, fences
         with self.processes[node].new_thread():
             self.shards[node] = shard = Shard(self.config, placement, *arguments)
         with self.processes[node].new_thread():
@@ -63,12 +63,12 @@ class GpuCluster(InProcessCluster):
         with self.processes[node].new_thread():
             super().stop(node)
 
-    def engine(self, node):
+    def engine(self, node, name=None, **options):
         """Starts an engine on that shard's GPU. It finds its shard by that GPU alone."""
         process = self.machine.process(f"engine {node}", self._first_gpu + node)
         with process.new_thread():
             torch_cuda.cuda.set_device(process.gpu)
-            self._engines.append(Engine(process, self.attach(process.name.replace(" ", "-"))))
+            self._engines.append(Engine(process, self.attach(name or f"engine-{node}", **options)))
         return self._engines[-1]
 
     def link(self, owner, puller):

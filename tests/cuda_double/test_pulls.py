@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvcluster import Rank
+from kvcluster.copy import gpu_copy
 from kvcluster.errors import TransferError
 from tests.builders import (
     BLOCK,
@@ -19,6 +21,7 @@ from tests.builders import (
     saved_prompt,
     windowed,
 )
+from tests.slicing import share_of, whole_kv
 
 TRANSPORTS = {"mapped": {"one_node": True}, "nccl": {}, "tcp": {"transfer": {"nccl": False}}}
 
@@ -180,3 +183,27 @@ def test_eight_shards_on_one_node_have_a_context_only_on_their_own_gpus(start, m
             assert pull(engines[(node + step) % 8], *prompt) == {"mapped": num_blocks}
             assert checked_load(engine, *prompt) == num_blocks * BLOCK
     assert [each.contexts for each in machine.processes] == [{gpu} for gpu in range(8)] * 2
+
+
+@pytest.mark.parametrize("tier", ["pool", "host"])
+@pytest.mark.parametrize(("saved_at", "loaded_at"), [(1, 2), (2, 1)])
+def test_the_kernel_reslices_pages_of_another_size(start, tier, saved_at, loaded_at):
+    model = model_with(full(0, 1), recurrent(2))
+    room = {"pages": 64} if tier == "pool" else {"pages": 4, "host_pages": 64}
+    shards, request, whole = start(model=model, **room), fresh_request(129), whole_kv(model, 128)
+
+    def on_gpu(engine, rank):
+        kv = engine.empty_kv(128)
+        for ours, theirs in zip(sum(kv, ()), sum(share_of(whole, model, rank), ()), strict=True):
+            ours.copy_(theirs)
+        return kv
+
+    for rank in Rank(tp=saved_at).all_ranks():
+        engine = shards.engine(rank.number, "saver", rank=rank)
+        assert engine.save(request, on_gpu(engine, rank), tokens=128) == 128
+    gpu_copy._idle_stages.clear()  # they are those of other processes
+    for rank in Rank(tp=loaded_at).all_ranks():
+        engine = shards.engine(rank.number, "loader", rank=rank)
+        loaded = engine.empty_kv(128)
+        assert engine.load(request, loaded) == 128
+        assert kv_bytes(loaded, None) == kv_bytes(share_of(whole, model, rank), None)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import kvcluster
-from kvcluster.errors import DeploymentError, MismatchError
+from kvcluster.errors import DeploymentError
 from tests.builders import eventually, fresh_request, kv_bytes, random_kv, tiny_model
 from tests.deploy.commands import KVCLUSTER, error_of, incarnations, output_of, submit, write_config
 
@@ -110,17 +110,16 @@ def test_up_status_and_down(ray_cluster, redis_server, tmp_path):
         kvcluster.connect("by-hand", redis_url=redis_server.url)
 
 
-def test_the_first_engine_sets_the_geometry(ray_cluster, redis_server, tmp_path):
+def test_the_first_engines_model_becomes_the_default(ray_cluster, redis_server, tmp_path):
     env = ray_cluster.ray_variables
     config = write_config(
         tmp_path, name="open", model=None, weights=None, redis_url=redis_server.url
     )
-    assert "any model" in output_of(*KVCLUSTER, "up", config, env=env)
+    assert "no model yet" in output_of(*KVCLUSTER, "up", config, env=env)
     with kvcluster.connect("open", redis_url=redis_server.url) as cluster:
         first = cluster.attach("a", node=0, model=tiny_model())
-        with pytest.raises(MismatchError, match="heads"):
-            cluster.attach("b", node=1, model=tiny_model(num_key_value_heads=4))
-        second, request = cluster.attach("b", node=1, model=tiny_model()), fresh_request(40)
+        second, request = cluster.attach("b", node=1, weights="v1"), fresh_request(40)
+        cluster.attach("other", node=1, model=tiny_model(num_key_value_heads=4))
         kv, loaded = random_kv(first, 40), second.empty_kv(40)
         assert first.save(request, kv) == 32
         assert eventually(lambda: second.load(request, loaded)) == 32

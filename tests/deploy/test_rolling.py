@@ -34,10 +34,10 @@ def cluster(up, redis_server):
         yield connected
 
 
-def test_another_page_geometry_is_refused_before_anything_stops(up, cluster):
+def test_another_block_size_is_refused_before_anything_stops(up, cluster):
     before = incarnations(cluster.status())
-    line = up(error_of, "--roll", dtype="float32")
-    assert "another page geometry (model or dtype), which cannot be rolled out" in line
+    line = up(error_of, "--roll", block_size=32)
+    assert "another block_size, which cannot be rolled out" in line
     assert incarnations(cluster.status()) == before
 
 

@@ -3,6 +3,7 @@
 The example runs in the dict that is yielded, so what it assigns is there afterwards.
 """
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -80,6 +81,21 @@ def two_ranks(start, folder):
     assert [each["name"] for each in cluster.status()["workers"]] == ["a"]
 
 
+def two_models(start, folder):
+    cluster = start()
+    for name in ("Qwen/Qwen3-8B", "other"):
+        cluster.attach(name, model=replace(model_with(full(0)), name=name), labels={"zone": "a"})
+    yield (names := {"cluster": cluster, "request": fresh_request(100)})
+    assert [each.worker for each in names["routes"]] == ["Qwen/Qwen3-8B"]
+
+
+def an_architecture(start, folder):
+    yield (names := {"cluster": start()})
+    worker, request = names["worker"], fresh_request(33)
+    assert worker.save(request, random_kv(worker, 32), tokens=32) == 32
+    assert worker.load(request, worker.empty_kv(32)) == 32
+
+
 def documents(start, folder):
     model = build_model(dtype=torch.float32)
     with attach(start(model=spec_of(model)), model, name="a", node=0) as cached:
@@ -150,6 +166,8 @@ def an_sd3_pipeline(start, folder):
 
 
 BY_SECTION = {
+    "sharing.md: Layouts": two_models,
+    "models.md: Your own architecture": an_architecture,
     "api.md: Windows and recurrent state": a_hybrid,
     "api.md: Layer by layer": a_cached_prompt,
     "api.md: Parallel engines": two_ranks,

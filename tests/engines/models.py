@@ -1,4 +1,4 @@
-"""Tiny random models from the real classes, all with the shared cluster's page geometry."""
+"""Tiny random models from the real classes."""
 
 import itertools
 

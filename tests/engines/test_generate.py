@@ -135,8 +135,6 @@ def test_closing_leaves_the_registry_and_generate_still_works(cluster, attached)
 def test_mistakes_are_named(attached):
     with pytest.raises(KVClusterError, match="loaded transformers model"):
         attached("gpt2")
-    with pytest.raises(KVClusterError, match="layers is 2 in the deployment but 3"):
-        attached(build_model(num_hidden_layers=3))
     with pytest.raises(KVClusterError, match="weights must be"):
         attached(build_model(), weights="")
     with pytest.raises(ValueError, match="no_such_option"):

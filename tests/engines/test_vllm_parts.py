@@ -1,68 +1,92 @@
 """The connector's parts that need no vLLM. tests/vllm_engine has the rest."""
 
+import socket
 from types import SimpleNamespace as Fields
 
 import pytest
+import torch
 
-from kvcluster.engines.vllm.identity import identify_weights
-from kvcluster.engines.vllm.options import read_options
+from kvcluster.engines.vllm.fingerprints import fingerprint, sample
+from kvcluster.engines.vllm.options import parse_options, read_options
 from kvcluster.engines.vllm.prefills import Prefills
+from kvcluster.engines.vllm.readiness import Readiness
 from kvcluster.errors import ConfigError
 from tests.builders import Clock
 
 
-def vllm_config(options=None, policy="recompute", speculation=None, is_async=False, **parallel):
-    sizes = dict.fromkeys(("pipeline", "decode_context", "prefill_context", "tensor"), 1) | parallel
-    return Fields(
-        kv_transfer_config=Fields(
-            kv_connector_extra_config=options or {},
-            kv_load_failure_policy=policy,
-            engine_id="7_dp1",
-            is_kv_producer=True,
-        ),
-        parallel_config=Fields(
-            data_parallel_index=1, **{f"{axis}_parallel_size": n for axis, n in sizes.items()}
-        ),
-        speculative_config=speculation and Fields(method=speculation),
-        cache_config=Fields(),
-        scheduler_config=Fields(async_scheduling=is_async),
-        model_config=Fields(enable_sleep_mode=True),
-    )
-
-
 @pytest.mark.parametrize(
-    ("config", "cause"),
+    ("options", "cause"),
     [
-        (vllm_config({"layerwise": True}), "layerwise"),
-        (vllm_config({"max_hit_ratio": 2}), "max_hit_ratio"),
-        (vllm_config({"trace": "file"}), "trace needs observe_only"),
-        (vllm_config({"layer_wise": True}, policy="fail"), "kv_load_failure_policy"),
-        (vllm_config({"layer_wise": True}, is_async=True), "--no-async-scheduling"),
-        (vllm_config({"layer_wise": True}, tensor=2), "tensor_parallel_size"),
-        (vllm_config(pipeline=2), "pipeline_parallel_size"),
-        (vllm_config(decode_context=2), "decode_context_parallel_size"),
-        (vllm_config(speculation="eagle"), "'eagle'"),
+        ({"layerwise": True}, "layerwise"),
+        ({"max_hit_ratio": 2}, "max_hit_ratio"),
+        ({"trace": "file"}, "trace needs observe_only"),
     ],
 )
-def test_a_setting_that_cannot_be_served_is_named(config, cause):
+def test_a_bad_option_is_named(options, cause):
     with pytest.raises(ConfigError, match=cause):
-        read_options(config)
+        parse_options(options)
 
 
 def test_each_replica_has_a_name_of_its_own():
-    assert read_options(vllm_config(speculation="ngram")).name == "vllm-7_dp1"
-    assert read_options(vllm_config({"name": "a"})).name == "a-dp1"
+    def name(**options):
+        transfer = Fields(kv_connector_extra_config=options, engine_id="7_dp1")
+        parallel = Fields(data_parallel_index=1)
+        return read_options(Fields(kv_transfer_config=transfer, parallel_config=parallel)).name
+
+    assert (name(), name(name="a")) == ("vllm-7_dp1", "a-dp1")
 
 
-def test_an_engine_that_could_not_go_to_sleep_is_refused(monkeypatch):
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    with pytest.raises(ConfigError, match="enable_sleep_mode"):
-        read_options(vllm_config())
+def weights():
+    """Of several types and strides. The first is more than one of a fingerprint's chunks."""
+    torch.manual_seed(0)
+    return {
+        "large": torch.randn(1100, 2048).bfloat16(),
+        "transposed": torch.randn(64, 48).to(torch.float8_e4m3fn).t(),
+        "padded": torch.randn(16, 40)[:, :33],
+        "odd": torch.randn(8).half()[1:4],
+        "strided": torch.randn(12)[::3],
+        "expanded": torch.ones(1).expand(8),
+        "scalar": torch.tensor(2.0),
+        "empty": torch.empty(0),
+    }
 
 
-def test_weights_that_can_be_replaced_in_place_are_never_shared():
-    assert identify_weights(Fields(weight_transfer_config=None), "v1") == "v1"
-    assert identify_weights(Fields(weight_transfer_config=Fields()), "v1") is None
+@pytest.mark.parametrize("name", ["large", "transposed", "padded", "odd", "strided", "scalar"])
+def test_a_fingerprint_covers_a_tensors_last_element(name):
+    changed = weights()
+    assert fingerprint(changed.items()) == fingerprint(weights().items())
+    changed[name][(-1,) * changed[name].dim()] = 3.0
+    assert fingerprint(changed.items()) != fingerprint(weights().items())
+
+
+def test_a_fingerprint_notices_changes_that_cancel_in_a_sum():
+    swapped, negated = weights(), weights()
+    swapped["large"][[0, 1024]] = swapped["large"][[1024, 0]]  # the same place in two chunks
+    negated["large"][0, 3::4] *= -1
+    assert len({fingerprint(each.items()) for each in (weights(), swapped, negated)}) == 3
+
+
+def test_a_sample_notices_a_step_that_moves_one_weight_in_fifty_by_one_bit():
+    trained = weights()
+    assert sample(trained.items()) == sample(weights().items())
+    assert len(sample(trained.items())) < 2048
+    trained["large"].view(torch.int16).bitwise_xor_((torch.rand(1100, 2048) < 0.02).short())
+    assert sample(trained.items()) != sample(weights().items())
+
+
+@pytest.mark.parametrize("form", ["http://127.0.0.1:{}/v1", "127.0.0.1:{}"])
+def test_an_engine_is_ready_once_its_port_is_open(form):
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        readiness = Readiness(form.format(server.getsockname()[1]))
+        assert not readiness.check()
+        server.listen()
+        assert readiness.check()
+
+
+@pytest.mark.parametrize("endpoint", [None, "replica-3", "queue:first"])
+def test_an_endpoint_with_no_port_holds_nothing_up(endpoint):
+    assert Readiness(endpoint).check()
 
 
 def test_a_prefill_is_timed_with_all_that_shared_its_steps():

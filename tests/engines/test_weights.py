@@ -1,8 +1,12 @@
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from kvcluster import Cluster
 from kvcluster.engines.transformers.weights import digest_model, take_stamp
+from kvcluster.errors import PoolError
 from tests.builders import BLOCK
 from tests.engines.models import EXACT, assert_identical, build_model, fresh_prompt
 
@@ -72,15 +76,26 @@ def test_nothing_is_saved_if_the_weights_change_during_the_call(attached):
     assert cached.stats() == {"calls": 1, "loads": 1, "failed_saves.weights": 1}
 
 
-def test_a_cast_that_the_pool_cannot_hold_runs_uncached_until_it_is_undone(attached):
+def test_a_model_that_cannot_attach_after_a_cast_runs_uncached_until_the_next(attached):
     model, ids = build_model(), fresh_prompt(BLOCK + 1)
     cached = attached(model)
     model.float()
-    assert_identical(cached.generate(ids, **EXACT), model.generate(ids, **EXACT))
+    with mock.patch.object(Cluster, "attach", side_effect=PoolError("no room")):
+        assert_identical(cached.generate(ids, **EXACT), model.generate(ids, **EXACT))
     assert cached.last_reuse.reason == "detached"
     model.half()
     cached.generate(ids, **EXACT)
     assert cached.stats()["saved_tokens"] == BLOCK
+
+
+def test_a_model_that_is_cast_goes_on_in_its_new_layout(attached):
+    model, ids = build_model(), fresh_prompt(BLOCK + 1)
+    cached, reused = attached(model), []
+    for dtype in (model.dtype, torch.float32, torch.float32):
+        model.to(dtype)
+        cached.generate(ids, **EXACT)
+        reused.append(cached.last_reuse.tokens)
+    assert reused == [0, 0, BLOCK]
 
 
 def test_the_digest_follows_content_and_overrides_but_not_paths(tmp_path):

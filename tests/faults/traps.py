@@ -61,7 +61,7 @@ def _actor(name):
 
 
 def _window_share(actor):
-    window = actor._shard.contents.window
+    window = actor._shard.contents.media.windows[0]
     return window.used_bytes / window.medium.num_bytes
 
 

@@ -23,6 +23,8 @@ def namespace_digest(namespace):
         *(namespace[name] for name in ("config_digest", "compute_dtype", "speculative")),
         numbers(*sorted(namespace["placeholder_tokens"])),
     ]
+    if namespace.get("lookahead"):
+        payloads.append(numbers(namespace["lookahead"]))
     return sha256(b"".join(field(tag, each) for tag, each in enumerate(payloads, 1))).digest()
 
 
@@ -62,7 +64,10 @@ def block_hashes(namespace, request):  # noqa: C901 - it follows the page line b
         if position in owners and known and given not in known and given < namespace["vocab_size"]:
             stream += field(68, numbers(position, given))
         block.append(token)
-        if len(block) == namespace["block_size"]:
+        if position + 1 == namespace.get("lookahead"):
+            stream += field(64, numbers(*block))
+            block = []
+        elif position >= namespace.get("lookahead", 0) and len(block) == namespace["block_size"]:
             stream += field(64, numbers(*block))
             hashes.append(sha256(stream).hexdigest())
             block = []

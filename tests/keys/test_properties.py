@@ -13,6 +13,7 @@ from tests.keys.vectors import FIELDS, NAMESPACE, build, keys
 
 PLACEHOLDER = 999
 words = st.text("ab", min_size=1, max_size=2)
+lookaheads = st.sampled_from([0, 1, 3, 6])
 
 
 def items_of(owners, ids):
@@ -139,15 +140,16 @@ def test_splitting_and_reordering_runs_items_and_spans_changes_nothing(plain, rn
     assert keys(build(split)) == keys(build(plain))
 
 
-@given(requests(), st.lists(st.integers(0, 30), min_size=1, max_size=5).map(sorted))
-def test_hashing_in_pieces_equals_hashing_whole(plain, cuts):
+@given(requests(), st.lists(st.integers(0, 30), min_size=1, max_size=5).map(sorted), lookaheads)
+def test_hashing_in_pieces_equals_hashing_whole(plain, cuts, lookahead):
     tokens = [*plain["tokens"], *range(7)]
+    namespace = dataclasses.replace(NAMESPACE, lookahead=lookahead)
     first = build(plain | {"tokens": tokens[: cuts[0]]})
-    stream = BlockHasher(NAMESPACE).stream(first, len(plain["tokens"]))
+    stream = BlockHasher(namespace).stream(first, len(plain["tokens"]))
     hashes = list(stream.hashes)
     for start, stop in itertools.pairwise([*cuts, None]):
         hashes += stream.extend(tokens[start:stop])
-    assert [each.hex() for each in hashes] == keys(build(plain | {"tokens": tokens}))
+    assert [each.hex() for each in hashes] == keys(build(plain | {"tokens": tokens}), namespace)
     assert (stream.hashes, stream.num_tokens) == (hashes, len(tokens))
 
 
@@ -168,3 +170,20 @@ def test_a_negative_placeholder_is_keyed_like_any_other():
     media = build({"tokens": [], "media": [{"id": "a", "runs": [(1, 2)]}]}).media
     negative, usual = (keys(Request([1, t, t, 2], media=media)) for t in (-200, PLACEHOLDER))
     assert negative == usual
+
+
+@given(requests(), lookaheads)
+def test_look_ahead_keys_are_as_documented(plain, lookahead):
+    namespace = dataclasses.replace(NAMESPACE, lookahead=lookahead)
+    expected = reference.block_hashes(FIELDS | {"lookahead": lookahead}, plain)
+    assert keys(build(plain), namespace) == expected
+
+
+def test_a_key_covers_its_look_ahead_and_no_more():
+    hasher = BlockHasher(dataclasses.replace(NAMESPACE, lookahead=2))
+
+    def first_key(*after):
+        return hasher.hash(Request([1, 2, 3, 4, *after])).first(1)
+
+    assert first_key(5, 6, 7) == first_key(5, 6, 8) == first_key(5, 6) != first_key(5, 7)
+    assert hasher.hash(Request([1, 2, 3, 4, 5])).num_loadable_blocks == 0

@@ -1,5 +1,6 @@
 """Real traffic on two Ray nodes, as Ray's dashboard, its endpoints and Prometheus see it."""
 
+import hashlib
 import json
 import math
 import os
@@ -23,6 +24,7 @@ from kvcluster.config.files import load_config
 from kvcluster.deploy.entry import start_local
 from kvcluster.metrics import catalogue
 from tests.builders import BLOCK, TINY_PAGE_BYTES, eventually, fresh_request, random_kv, tiny_model
+from tests.deploy.commands import KVCLUSTER, run
 from tests.helm.chart import CHART, ROOT, program
 
 pytestmark = pytest.mark.slow
@@ -48,6 +50,7 @@ def slowly(condition):
 class Deployment:
     def __init__(self, cluster, processes):
         self.cluster = cluster
+        self.ray_variables = processes.ray_variables
         self._url = processes.started.dashboard_url
         self.token_path = processes.ray_variables["RAY_AUTH_TOKEN_PATH"]
         self._headers = {"Authorization": f"Bearer {Path(self.token_path).read_text()}"}
@@ -123,6 +126,7 @@ def test_the_endpoints_have_what_happened(deployment):
     with deployment.worker.hold(deployment.request):
         deployment.await_values({"leases node1-cpu0 pool": 1, "leases node0-cpu0 pool": 0})
     (sub_pool,) = deployment.cluster.status()["shards"][0]["sub_pools"]
+    tenant = hashlib.sha256(deployment.request.salt.encode()).hexdigest()[:8]
     deployment.await_values(
         {
             "requests_total node0-cpu0": 1,
@@ -139,6 +143,8 @@ def test_the_endpoints_have_what_happened(deployment):
             "capacity_bytes node0-cpu0 pool": (POOL_PAGES + 2) * TINY_PAGE_BYTES,
             "used_bytes node0-cpu0 pool": POOL_PAGES * TINY_PAGE_BYTES,
             f"sub_pool_bytes node1-cpu0 pool {sub_pool}": 10 * TINY_PAGE_BYTES,
+            f"tenant_bytes node1-cpu0 {tenant}": 10 * TINY_PAGE_BYTES,
+            f"tenant_hit_tokens_total node1-cpu0 {tenant}": 320,
             "evictions_total node0-cpu0 pool": 10 + 25 - POOL_PAGES,
             "evictions_total node1-cpu0 pool": 0,
             "leases node1-cpu0 pool": 0,
@@ -220,6 +226,28 @@ def prometheus(deployment, tmp_path):
     finally:
         server.kill()
         server.wait()
+
+
+def test_doctor_and_an_alert_tell_of_a_refused_engine(deployment, prometheus):
+    def refused_then(look):
+        with pytest.raises(kvcluster.KVClusterError, match="no room"):
+            deployment.cluster.attach("misfit", node=1, block_size=1 << 16)
+        return look()
+
+    def alerts():
+        return [each["labels"]["alertname"] for each in prometheus("alerts")["alerts"]]
+
+    def doctor():
+        done = run(*KVCLUSTER, "doctor", "--json", env=deployment.ray_variables)
+        checks = json.loads(done.stdout)["checks"]
+        return done.returncode, [each for each in checks if each["status"] == "fail"]
+
+    assert slowly(lambda: refused_then(alerts)) == ["KVClusterEnginesRefused"]
+    status, (failure,) = refused_then(doctor)
+    assert (status, failure["check"], failure["where"]) == (1, "engines", "node1-cpu0")
+    assert "'misfit': no room: a pool of" in failure["detail"]
+    with deployment.cluster.attach("misfit", node=1):
+        slowly(lambda: not alerts())
 
 
 def test_prometheus_draws_every_panel_and_alerts_on_restarts(deployment, prometheus):

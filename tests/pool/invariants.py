@@ -2,7 +2,7 @@
 
 
 def check_allocator(allocator):
-    geometry, grids = allocator.geometry, allocator._grids
+    grids = allocator._chain
     live = {
         handle: (grid, page)
         for grid, handles in allocator._handles.items()
@@ -10,8 +10,8 @@ def check_allocator(allocator):
         if handle
     }
     pages = sorted((page * grid.page_bytes, grid.page_bytes) for grid, page in live.values())
-    starts = [*(offset for offset, _ in pages), geometry.total_bytes]
-    stops = [geometry.floor_bytes, *(offset + size for offset, size in pages)]
+    starts = [*(offset for offset, _ in pages), allocator.total_bytes]
+    stops = [allocator.floor_bytes, *(offset + size for offset, size in pages)]
     borders = allocator._placer.borders
     assert all(map(int.__le__, stops, starts)), "pages overlap or are out of bounds"
     assert allocator.used_bytes == sum(size for _, size in pages), "used bytes are miscounted"

@@ -3,13 +3,11 @@ import dataclasses
 import pytest
 import torch
 
-from kvcluster.errors import MismatchError, PoolError
+from kvcluster.errors import PoolError
 from kvcluster.pool.allocator import Allocator
 from kvcluster.pool.buffer import PoolBuffer
 from kvcluster.pool.geometry import PoolGeometry
-from kvcluster.pool.layout import PageLayout
 from kvcluster.pool.specs import MHASpec
-from tests.builders import tiny_model
 from tests.pool.invariants import check_allocator
 
 MHA = MHASpec(name="full", layers=2, heads=2, head_dim=8, v_head_dim=8, dtype="bfloat16")
@@ -52,20 +50,6 @@ def test_the_allocator_fills_low_holes_first_and_refuses_stale_handles():
         with pytest.raises(PoolError, match="stale"):
             use(handles[:1])
     check_allocator(allocator)
-
-
-@pytest.mark.parametrize(
-    ("field", "engine"),
-    [
-        ("layers", PageLayout.of(tiny_model(num_hidden_layers=3), 16)),
-        ("heads", PageLayout.of(tiny_model(num_key_value_heads=4), 16)),
-        ("dtype", PageLayout.of(tiny_model(dtype="float32"), 16)),
-        ("block_size", PageLayout.of(tiny_model(), 32)),
-    ],
-)
-def test_a_geometry_mismatch_names_the_field(field, engine):
-    with pytest.raises(MismatchError, match=f": {field} is"):
-        PageLayout.of(tiny_model(), 16).require_same(engine)
 
 
 def test_a_spec_names_its_bad_field():

@@ -39,7 +39,7 @@ def start(redis_server):
     started = []
 
     def is_idle(shards, node):
-        return not (shards.leases(node) or shards.shards[node].contents.window.used_bytes)
+        return not (shards.leases(node) or shards.shards[node].contents.media.windows[0].used_bytes)
 
     with starting(redis_server.url) as start:
         yield lambda **options: started.append(start(**options)) or started[-1]
@@ -88,7 +88,7 @@ def test_what_a_lookup_promises_is_loaded_though_half_of_it_fits(start, one_node
     shards = start(pool_bytes=room_for(20), host_bytes=room_for(40), one_node=one_node)
     a, b = shards.attach("a", node=0), shards.attach("b", node=1)
     request, kv = saved_prompt(a, 40)
-    assert ClusterControls(shards).confirm(request, "b", "v1", 1000) == 640
+    assert ClusterControls(shards).confirm(request, "b", "v1", 1000).tokens == 640
     expected = {"mapped" if one_node else "tcp": 40 * TINY_PAGE_BYTES}
     with b.hold(request, max_tokens=640) as hit:
         assert (hit.tokens, hit.pulled_bytes) == (640, expected)
@@ -236,7 +236,7 @@ def test_a_held_hit_outlasts_a_failed_lookup_at_its_owner(streaming):
 
     with b.hold(request) as hit:
         shards.before_peer_call = time_out
-        assert ClusterControls(shards).confirm(request, "b", "v1", 2000) == 0
+        assert ClusterControls(shards).confirm(request, "b", "v1", 2000).tokens == 0
         assert hit.read(hit.empty_kv()) == 1024
 
 

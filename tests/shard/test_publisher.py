@@ -35,7 +35,7 @@ def saved(worker):
 
 
 def test_a_shard_counts_as_serving_only_once_its_model_is_listed(server, monkeypatch):
-    is_beating, heartbeat, adopt = threading.Event(), RedisIndex.heartbeat, Contents.adopt
+    is_beating, heartbeat, adopt = threading.Event(), RedisIndex.heartbeat, Contents.prepare
 
     def slow_heartbeat(*arguments):
         is_beating.set()
@@ -43,7 +43,7 @@ def test_a_shard_counts_as_serving_only_once_its_model_is_listed(server, monkeyp
         return heartbeat(*arguments)
 
     monkeypatch.setattr(RedisIndex, "heartbeat", slow_heartbeat)
-    monkeypatch.setattr(Contents, "adopt", lambda *given: is_beating.wait() and adopt(*given))
+    monkeypatch.setattr(Contents, "prepare", lambda *given: is_beating.wait() and adopt(*given))
     with InProcessCluster(server.url, nodes=1, timeouts={"heartbeat_s": 60}) as shards:
         assert shards.status()["model"] == shards.geometry.model.name
 

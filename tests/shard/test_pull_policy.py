@@ -55,7 +55,7 @@ def test_the_choice_turns_to_recompute_on_a_slowed_link_and_back(start):
         request, kv = saved_prompt(a, BLOCKS)
         assert (
             checked_load(b, request, kv)
-            == ClusterControls(shards).confirm(request, "b", "v1", 999)
+            == ClusterControls(shards).confirm(request, "b", "v1", 999).tokens
             == 0
         )
         assert shards.lookup(request).tokens == TOKENS
@@ -64,7 +64,9 @@ def test_the_choice_turns_to_recompute_on_a_slowed_link_and_back(start):
         assert not any(name.startswith("failed") for name in b.stats())
 
         link.bytes_per_s = None
-        eventually(lambda: ClusterControls(shards).confirm(request, "b", "v1", 999) == TOKENS)
+        eventually(
+            lambda: ClusterControls(shards).confirm(request, "b", "v1", 999).tokens == TOKENS
+        )
         eventually(lambda: expected_pull(shards, request, "b") == TOKENS)
         assert checked_load(b, request, kv) == TOKENS
         eventually(lambda: shards.counters(1).get("link_probes"))
@@ -77,11 +79,11 @@ def test_it_pulls_until_prefill_is_timed_and_then_only_what_was_agreed(start):
         assert checked_load(b, *saved_prompt(a, BLOCKS)) == TOKENS
         request, kv = saved_prompt(a, BLOCKS + 2)
         b.save(request, [[tensor[:32] for tensor in layer] for layer in kv])
-        assert ClusterControls(shards).confirm(request, "b", "v1", 999) == TOKENS + 32
+        assert ClusterControls(shards).confirm(request, "b", "v1", 999).tokens == TOKENS + 32
         report(shards, b)
         assert (
             checked_load(b, request, kv)
-            == ClusterControls(shards).confirm(request, "b", "v1", 999)
+            == ClusterControls(shards).confirm(request, "b", "v1", 999).tokens
             == 32
         )
         assert checked_load(b, *saved_prompt(a, 2)) == 32  # too small to weigh

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from kvcluster.keys.ranks import groups_of
 from tests.pool.invariants import check_allocator
 
 
@@ -17,12 +16,19 @@ def check_store(store):
         assert all(page.num_leases == num_leases[page.handle] for page in owned)
         assert Counter(tier.order) == Counter(unleased), "just the unleased pages are evictable"
         assert len(set(tier.locations(owned))) == len(owned), "two pages share a slot"
-        assert tier.allocator.used_bytes == _bytes(tier, owned), "a slot has leaked"
-        assert tier.unleased_bytes == _bytes(tier, unleased)
-        assert tier.spare_bytes == _bytes(tier, [page for page in stored if page.is_spare])
-        assert tier.by_group == Counter(groups_of(tier.pages))
-        assert tier.by_namespace == Counter(page.origin.namespace for page in stored)
+        assert tier.allocator.used_bytes == _bytes(owned), "a slot has leaked"
+        assert tier.unleased_bytes == _bytes(unleased)
+        assert tier.spare_bytes == _bytes([page for page in stored if page.is_spare])
+        assert tier.layouts.bytes == _by(stored, lambda page: (page.origin.profile, page.key[0]))
+        assert tier.tenants.bytes == _by(owned, lambda page: page.origin.salt)
 
 
-def _bytes(tier, pages):
-    return sum(tier.page_bytes(page.key) for page in pages)
+def _bytes(pages):
+    return sum(page.size for page in pages)
+
+
+def _by(pages, key):
+    totals = Counter()
+    for page in pages:
+        totals[key(page)] += page.size
+    return totals

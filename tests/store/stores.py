@@ -15,11 +15,11 @@ _SPEC = MHASpec(name="full", layers=1, heads=1, head_dim=1, v_head_dim=1, dtype=
 _numbers = itertools.count()
 
 
-def new_store(num_pages, clock, policy=None):
+def new_store(num_pages, clock, policy=None, tenant_share=None):
     """`num_pages` is the pool's size, or a list with each tier's."""
     sizes = [num_pages] if isinstance(num_pages, int) else num_pages
     geometries = (PoolGeometry.single_band(_SPEC, PAGE_BYTES * (size + 1), 1) for size in sizes)
-    return TieredStore(list(map(Allocator, geometries)), clock, policy)
+    return TieredStore(list(map(Allocator, geometries)), clock, policy, tenant_share)
 
 
 def chain(name, length):

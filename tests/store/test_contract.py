@@ -8,8 +8,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from kvcluster.store.invalidation import Selector
 from kvcluster.store.leases import LeaseId
 from kvcluster.store.records import Origin, Removed, Stored
+from kvcluster.store.reserving import WouldLosePagesError
 from kvcluster.store.spilling import Spill
-from kvcluster.store.tiered_store import WouldLosePagesError
 from tests.builders import Clock
 from tests.store.invariants import check_store
 from tests.store.stores import ORIGIN, PAGE_BYTES, chain, lease, new_store, save

@@ -6,7 +6,7 @@ import pytest
 
 from kvcluster.store.invalidation import Selector
 from kvcluster.store.records import Origin
-from kvcluster.store.tiered_store import WouldLosePagesError
+from kvcluster.store.reserving import WouldLosePagesError
 from tests.builders import Clock
 from tests.store.invariants import check_store
 from tests.store.stores import ORIGIN, PAGE_BYTES, chain, lease, new_store, offload, save

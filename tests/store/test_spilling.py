@@ -6,8 +6,8 @@ from itertools import compress
 
 import pytest
 
+from kvcluster.store.reserving import WouldLosePagesError
 from kvcluster.store.spilling import gossip_span_s, whom_to_ask
-from kvcluster.store.tiered_store import WouldLosePagesError
 from tests.builders import Clock
 from tests.store.invariants import check_store
 from tests.store.stores import ORIGIN, chain, held, lease, new_store, save

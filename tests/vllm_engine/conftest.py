@@ -11,7 +11,7 @@ import kvcluster
 pytest.register_assert_rewrite("tests.vllm_engine.models")
 
 from tests.vllm_engine.engines import ENVIRONMENT, Engine, transfer_config  # noqa: E402
-from tests.vllm_engine.models import write_model  # noqa: E402
+from tests.vllm_engine.families import write_model  # noqa: E402
 
 os.environ.update(ENVIRONMENT)
 os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
@@ -38,9 +38,14 @@ def logs(tmp_path_factory):
 def _starter(logs):
     with contextlib.ExitStack() as stack:
 
-        def start(model, name, node, settings=None, **options):
-            transfer = transfer_config(name=name, node=node, **options)
-            return stack.enter_context(Engine(model, next(logs), transfer, **settings or {}))
+        def start(model, name, node, settings=None, prepare=(), wrap=dict, **options):
+            """`prepare` are functions for the engine's process to call first. `wrap` turns our
+            connector's config into the engine's."""
+            transfer = wrap(transfer_config(name=name, node=node, **options))
+            settings = {"kv_transfer_config": transfer} | (settings or {})
+            if options.get("layer_wise"):
+                settings = {"async_scheduling": False} | settings
+            return stack.enter_context(Engine(name, model, next(logs), settings, prepare))
 
         yield start
 

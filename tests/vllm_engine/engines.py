@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import sys
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 import psutil
@@ -11,6 +12,7 @@ import psutil
 from tests.builders import eventually
 
 BLOCK = 32
+SERVER = "tests.vllm_engine.serve"
 ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 SETTINGS = {
     "dtype": "float32",
@@ -25,7 +27,7 @@ SETTINGS = {
 }
 # Importing vLLM is most of an engine's start, and this way it is done once.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker"])
+_context.set_forkserver_preload(["vllm.entrypoints.llm", "tests.vllm_engine.cpu_workers"])
 
 
 def transfer_config(role="kv_both", policy="recompute", **options):
@@ -52,12 +54,12 @@ class EngineError(Exception):
 class Engine:
     """Its core runs in the same process and only when stepped, so a test can act between steps."""
 
-    def __init__(self, model, log, transfer, **settings):
-        self.name = transfer["kv_connector_extra_config"].get("name")
+    def __init__(self, name, model, log, settings, prepare=()):
+        self.name = name
         self._log = log
         self._pipe, theirs = _context.Pipe()
-        settings = SETTINGS | {"model": str(model), "kv_transfer_config": transfer} | settings
-        self._process = _context.Process(target=_serve, args=(theirs, settings, log))
+        settings = SETTINGS | {"model": str(model)} | settings
+        self._process = _context.Process(target=_serve, args=(theirs, settings, log, prepare))
         self._process.start()
         theirs.close()
         self._is_started = False
@@ -105,13 +107,22 @@ class Engine:
         return result
 
 
-def _serve(pipe, settings, log):
+def in_own_process(function, *arguments):
+    with ProcessPoolExecutor(1, _context) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _serve(pipe, settings, log, prepare):
     with open(log, "a") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM
 
+    from tests.vllm_engine import cpu_workers
+
+    for function in (cpu_workers.imitate_gpu, cpu_workers.speed_up, *prepare):
+        function()
     llm = None
     while True:
         try:
@@ -137,13 +148,14 @@ def core(llm):
     return llm.llm_engine.engine_core.engine_core
 
 
-def submit(llm, prompts, max_tokens=4, salt=None, lora=None):
+def submit(llm, prompts, max_tokens=4, salt=None, lora=None, extra=None):
     from vllm import SamplingParams
     from vllm.lora.request import LoRARequest
 
     greedy = SamplingParams(
         temperature=0, max_tokens=max_tokens, logprobs=0, ignore_eos=True, detokenize=False
     )
+    greedy.extra_args = extra
     prompts = [each if isinstance(each, dict) else {"prompt_token_ids": each} for each in prompts]
     prompts = [each | ({"cache_salt": salt} if salt else {}) for each in prompts]
     return llm.enqueue(prompts, greedy, lora_request=lora and LoRARequest(*lora), use_tqdm=False)
@@ -152,7 +164,7 @@ def submit(llm, prompts, max_tokens=4, salt=None, lora=None):
 def finish(llm):
     """Answers what is queued, and goes on stepping until every save has ended."""
     outputs = llm.wait_for_completion(use_tqdm=False)
-    eventually(lambda: llm.llm_engine.step() or not core(llm).scheduler.has_requests())
+    settle(llm)
     return [
         Answer(
             output.num_cached_tokens,
@@ -161,6 +173,14 @@ def finish(llm):
         )
         for output in outputs
     ]
+
+
+def settle(llm):
+    def is_idle():
+        llm.llm_engine.step()
+        return not (core(llm).scheduler.has_requests() or core(llm).batch_queue)
+
+    eventually(is_idle)
 
 
 def generate(llm, prompts, **options):
@@ -173,8 +193,18 @@ def forget(llm):
     assert llm.reset_prefix_cache()
 
 
+def ours(connector):
+    children = getattr(connector, "_connectors", [connector])
+    (found,) = (each for each in children if type(each).__name__ == "KVClusterConnector")
+    return found
+
+
+def scheduler_half(llm):
+    return ours(core(llm).scheduler.connector)._scheduler
+
+
 def counters(llm):
-    return core(llm).scheduler.connector._scheduler.counters.snapshot()
+    return scheduler_half(llm).counters.snapshot()
 
 
 def used_blocks(llm):

@@ -5,7 +5,7 @@ from concurrent.futures import wait
 
 from kvcluster.client.pages import Copy
 from tests.builders import eventually
-from tests.vllm_engine.engines import core, finish, submit
+from tests.vllm_engine.engines import core, counters, finish, ours, scheduler_half, submit
 
 _go_on = threading.Event()
 
@@ -13,15 +13,16 @@ _go_on = threading.Event()
 def worker_half():
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-    return get_kv_transfer_group()._worker
+    return ours(get_kv_transfer_group())._worker
 
 
 def look_up_only(llm, prompt):
     """Queues a request, and returns the hit that its next step will be promised."""
     submit(llm, [prompt])
-    (tracked,) = core(llm).scheduler.connector._scheduler._tracked.values()
+    (tracked,) = scheduler_half(llm)._tracked.values()
+    eventually(lambda: tracked.answer or llm.llm_engine.step())
     wait([tracked.answer])
-    return tracked.answer.result().tokens
+    return tracked.answer.result().hit.tokens
 
 
 def abort_while_loading(llm, prompt):
@@ -37,35 +38,53 @@ def abort_while_loading(llm, prompt):
     llm.llm_engine.step()
 
 
-def abort_after_one_step(llm, prompt):
-    look_up_only(llm, prompt)
-    llm.llm_engine.step()
+def abort_after_a_failed_step(llm, prompt):
+    before = counters(llm).get("failed_loads")
+    submit(llm, [prompt])
+    eventually(lambda: llm.llm_engine.step() or counters(llm).get("failed_loads") != before)
     llm.llm_engine.abort_request(list(core(llm).scheduler.requests), internal=True)
     finish(llm)
 
 
-def prefix_bytes(llm, prompt, num_tokens):
-    """Answers the prompt, and gives what its first blocks held. For a model with one group."""
-    submit(llm, [prompt])
-    scheduler, half = core(llm).scheduler, worker_half()
-    (request,) = scheduler.requests.values()
-    eventually(lambda: llm.llm_engine.step() or request.num_output_tokens)
-    (ids,) = scheduler.kv_cache_manager.get_block_ids(request.request_id)
-    ids = ids[: num_tokens // half._block_size]
-    held = [pages[ids].numpy().tobytes() for (pages,) in half._pages._layers]
-    return held, finish(llm)[0].cached
+def fail_on_last_rank(llm, kind):
+    llm.collective_rpc(_fail_on_last_rank, args=(kind,))
 
 
-def fail_on_second_rank(llm):
-    llm.collective_rpc("fail_on_second_rank")
+def _fail_on_last_rank(worker, kind):
+    if _is_last(worker):
+        fail_one_copy(None, kind)
 
 
-class RankFaults:
-    """vLLM mixes it into each rank's worker."""
+def damage_next_load(llm, group):
+    llm.collective_rpc(Damage.damage_next_load, args=(group,))
 
-    def fail_on_second_rank(self):
-        if self.rank == 1:
-            fail_one_copy(None, "full")
+
+class Damage:
+    """vLLM can mix it into each rank's worker."""
+
+    def damage_next_load(self, group):
+        """The last rank zeroes the last block that it loads for one of the connector's groups."""
+        half, group = worker_half(), int(group)
+        load, pages = half._load, half._setup.pages
+
+        def damaging(worker, planned):
+            del half._load
+            has_loaded = load(worker, planned)
+            for (tensor,), layer in zip(pages._layers, pages.layer_pages, strict=True):
+                if layer.group == group:
+                    tensor[planned.block_ids[group][-1]] = 0
+            return has_loaded
+
+        if _is_last(self):
+            half._load = damaging
+
+
+def _is_last(worker):
+    return worker.rank == worker.parallel_config.world_size - 1
+
+
+def group_kinds(llm):
+    return [group.kind for group in scheduler_half(llm)._saves._groups]
 
 
 def resume(llm):
@@ -108,3 +127,7 @@ def fail_one_copy(llm, kind, after=0):
 def reset(llm):
     assert llm.reset_prefix_cache(reset_connector=True)
     finish(llm)
+
+
+def reload_weights(llm, folder):
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})

@@ -2,12 +2,11 @@
 
 import json
 
-import pytest
-
 from tests.builders import eventually
 from tests.vllm_engine import interference
-from tests.vllm_engine.engines import BLOCK, EngineError, counters, forget
-from tests.vllm_engine.models import assert_same, fresh_prompt, write_model
+from tests.vllm_engine.engines import BLOCK, counters, forget
+from tests.vllm_engine.families import write_model
+from tests.vllm_engine.models import assert_same, fresh_prompt
 
 
 def test_the_cache_outlives_an_engine_but_not_its_weights(two_nodes, start, tmp_path):
@@ -43,7 +42,7 @@ def test_the_cache_outlives_an_engine_but_not_its_weights(two_nodes, start, tmp_
             old.call(forget)
             old.call(interference.fail_one_copy, "full", after=1)
             if is_aborted:
-                old.call(interference.abort_after_one_step, longer)
+                old.call(interference.abort_after_a_failed_step, longer)
             assert_same(old.ask(longer), cold)
             old.call(forget)
             answer = old.ask(longer)
@@ -60,10 +59,10 @@ def test_engines_serve_before_the_cluster_is_up_and_keep_to_their_roles(two_node
     assert "kvcluster: set " not in loader.log()
 
     for outages in (1, 2):
-        eventually(lambda n=outages: loader.log().count("kvcluster is unavailable") >= n)
+        eventually(lambda: "is unavailable" in loader.log().rpartition("available again")[2])
         with two_nodes() as cluster:
             saver.await_attachment(cluster), loader.await_attachment(cluster)
-            assert loader.log().count("kvcluster is unavailable") == outages
+            eventually(lambda n=outages: loader.log().count("available again") == n)
 
             def half_is_loaded():
                 cold = saver.ask(prompt := fresh_prompt(6 * BLOCK + 1))
@@ -93,9 +92,3 @@ def test_observing_counts_and_records_with_no_cluster(start, llama, tmp_path):
     assert [(each["input_length"], each["output_length"]) for each in lines] == [(553, 4)] * 3
     assert lines[0]["hash_ids"] == lines[1]["hash_ids"] != lines[2]["hash_ids"]
     assert "unavailable" not in engine.log()
-
-
-def test_a_setting_that_cannot_be_served_stops_the_start(start, tmp_path):
-    engine = start(write_model(tmp_path, "gemma3_text"), "a", 0, layer_wise=True)
-    with pytest.raises(EngineError, match="layer_wise needs a model with only full attention"):
-        engine.wait()

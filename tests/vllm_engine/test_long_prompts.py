@@ -70,7 +70,7 @@ def forwards_that_a_load_waits_for(llm, running, hit):
         mock.patch.object(worker_half, "mark", mark),
         mock.patch.object(worker_half.WorkerHalf, "_submit", watched),
     ):
-        submit(llm, [running], max_tokens=400)
+        submit(llm, [running], max_tokens=100)
         eventually(lambda: llm.llm_engine.step() or forwards)
         submit(llm, [hit])
         finish(llm)

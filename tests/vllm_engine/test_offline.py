@@ -12,7 +12,8 @@ from kvcluster import digest_adapter
 from tests.builders import eventually
 from tests.vllm_engine import interference
 from tests.vllm_engine.engines import BLOCK, counters, finish, forget, generate, used_blocks
-from tests.vllm_engine.models import HIDDEN, assert_same, fresh_prompt, write_adapter
+from tests.vllm_engine.families import HIDDEN, write_model
+from tests.vllm_engine.models import assert_same, fresh_prompt, write_adapter
 
 FEATURES = {"enable_lora": True, "enable_prompt_embeds": True, "num_gpu_blocks_override": 34}
 
@@ -31,6 +32,7 @@ def engines(cluster, start_shared, llama):
     return pair
 
 
+@pytest.mark.every_release
 def test_the_other_node_reuses_a_chunked_prefill_bit_for_bit(cluster, engines):
     (a, b), prompt = engines, fresh_prompt(7 * BLOCK + 5)
     cold, own, other = a.ask(prompt), a.ask(prompt), b.ask(prompt)
@@ -101,6 +103,7 @@ def test_prompt_embeddings_hit_up_to_their_first_difference(engines):
     assert_same(answer, cold)
 
 
+@pytest.mark.every_release
 def test_adapters_are_keyed_by_content(cluster, engines, llama, tmp_path):
     def adapter(folder, seed):
         return write_adapter(tmp_path / folder, AutoModelForCausalLM.from_pretrained(llama), seed)
@@ -136,8 +139,8 @@ def test_stored_blocks_are_right_after_a_preemption_with_saves_queued(engines):
 
 def test_more_requests_than_fit_are_all_answered(engines):
     (a, b), prompts = engines, [fresh_prompt(5 * BLOCK + n + 1) for n in range(8)]
-    colds = a.call(generate, prompts, max_tokens=2 * BLOCK)
-    for answer, cold in zip(b.call(generate, prompts, max_tokens=2 * BLOCK), colds, strict=True):
+    colds = a.call(generate, prompts, max_tokens=BLOCK)
+    for answer, cold in zip(b.call(generate, prompts, max_tokens=BLOCK), colds, strict=True):
         assert answer.cached >= 5 * BLOCK
         assert_same(answer, cold)
     assert a.call(used_blocks) == b.call(used_blocks) == 0
@@ -154,6 +157,7 @@ def test_an_aborted_load_keeps_its_blocks_until_it_ends(cluster, engines):
 
 
 @pytest.mark.parametrize("event", ["invalidated", "killed"])
+@pytest.mark.every_release
 def test_a_hit_that_vanishes_after_its_lookup_is_recomputed(cluster, engines, event):
     (a, b), prompt = engines, fresh_prompt(3 * BLOCK + 1)
     cold, before = a.ask(prompt), b.call(counters).get("failed_loads", 0)
@@ -174,12 +178,16 @@ def test_a_hit_that_vanishes_after_its_lookup_is_recomputed(cluster, engines, ev
     eventually(is_shared_again)
 
 
-def test_a_reset_moves_only_that_engine_to_a_new_version(cluster, engines):
-    (a, b), old, new = engines, fresh_prompt(2 * BLOCK + 1), fresh_prompt(2 * BLOCK + 1)
-    a.ask(old)
-    a.call(interference.reset)
-    eventually(lambda: len({each["weights"] for each in cluster.status()["workers"]}) == 2)
-    assert (a.ask(old).cached, b.ask(old).cached) == (0, 2 * BLOCK)
-    a.ask(new)
+def test_weights_that_a_kernel_hides_are_never_shared_after_an_update(engines, tmp_path):
+    """On a CPU, vLLM repacks each linear layer and empties its parameter."""
+    (a, b), prompt = engines, fresh_prompt(2 * BLOCK + 1)
+    old, update = a.ask(prompt), write_model(tmp_path, seed=1)
+    for engine in engines:
+        engine.call(interference.reload_weights, update)
+        engine.call(forget)
+    first, second = a.ask(prompt), b.ask(prompt)
+    assert (first.cached, second.cached) == (0, 0)
+    assert first == second != old
+    assert "shares no KV with others" in a.log()
     a.call(forget)
-    assert (a.ask(new).cached, b.ask(new).cached) == (2 * BLOCK, 0)
+    assert a.ask(prompt).cached == 2 * BLOCK

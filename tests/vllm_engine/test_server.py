@@ -5,9 +5,12 @@ import contextlib
 import io
 import itertools
 import json
+import os
 import re
+import socket
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,14 +20,17 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText
 
 import kvcluster
-from benchmarks.vllm_server import Server
-from kvcluster import KVClusterError, digest_adapter
+from benchmarks.vllm_server import Server, free_port
+from benchmarks.vllm_traffic import forget
+from kvcluster import KVClusterError, Request, digest_adapter
+from kvcluster.background import Loop
 from kvcluster.engines.vllm import RequestBuilder
 from tests.builders import eventually
-from tests.vllm_engine.engines import BLOCK, transfer_config
+from tests.vllm_engine.engines import BLOCK, SERVER, transfer_config
 from tests.vllm_engine.models import write_adapter
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DAMAGE = "tests.vllm_engine.interference.Damage"
 _numbers = itertools.count()
 
 
@@ -47,16 +53,33 @@ def arguments(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(two_nodes, arguments, logs):
+def starts():
+    """What `route` offered while server a was attached: (whether it did, whether a was open)."""
+    return set()
+
+
+@pytest.fixture(scope="module")
+def served(two_nodes, arguments, logs, starts):
+    def start(node, name):
+        port = free_port()
+        transfer = transfer_config(name=name, node=node, endpoint=f"http://127.0.0.1:{port}")
+        flags = [f"--kv-transfer-config={json.dumps(transfer)}", f"--worker-extension-cls={DAMAGE}"]
+        variables = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}
+        return Server([*arguments, *flags], next(logs), env=variables, port=port, module=SERVER)
+
+    def watch_start():
+        if "a" in {worker["name"] for worker in scheduler.status()["workers"]}:
+            is_routed = "a" in {each.worker for each in scheduler.route(Request([1, 2]))}
+            with socket.socket() as probe:
+                starts.add((is_routed, probe.connect_ex(("127.0.0.1", a.port)) == 0))
+
     with two_nodes("256MiB") as cluster, contextlib.ExitStack() as stack:
-        flags = (
-            ["--kv-transfer-config", json.dumps(transfer_config(name=name, node=node))]
-            for node, name in enumerate("ab")
-        )
-        a, b = (stack.enter_context(Server([*arguments, *each], next(logs))) for each in flags)
-        a.wait(), b.wait()
+        a, b = (stack.enter_context(start(*each)) for each in enumerate("ab"))
         scheduler = stack.enter_context(kvcluster.connect(redis_url=cluster.redis_url))
-        eventually(lambda: len(scheduler.status()["workers"]) == 2)
+        with contextlib.closing(Loop("watch", watch_start, 0.1)) as watching:
+            watching.start()
+            a.wait(), b.wait()
+            eventually(lambda: (True, True) in starts and len(scheduler.route(Request([1]))) == 2)
         yield scheduler, a, b
 
 
@@ -112,6 +135,40 @@ def test_a_scheduler_predicts_the_other_nodes_cached_tokens(served, builder, cas
     eventually(lambda: scheduler.lookup(request, worker="b").tokens == whole_blocks(request))
     assert ask(b, body) == (output, whole_blocks(request))
     assert whole_blocks(request) >= 2 * BLOCK
+
+
+def test_a_starting_server_is_not_routed_to_before_its_port_opens(served, starts):
+    assert (False, False) in starts
+    assert (True, False) not in starts
+
+
+def cached_by_source(server):
+    with server.open("metrics") as reply:
+        pattern = r'prompt_tokens_cached_by_source_total{.*source="(\w+)".*} (\S+)'
+        return Counter({name: float(n) for name, n in re.findall(pattern, reply.read().decode())})
+
+
+def test_vllms_metrics_say_where_a_hit_came_from(served, builder):
+    (scheduler, a, b), body = served, chat(text(), text(), max_tokens=1, cache_salt="metrics")
+    hit, before = whole_blocks(builder.build(body)), cached_by_source(b)
+    ask(a, body)
+    eventually(lambda: scheduler.lookup(builder.build(body)).tokens == hit)
+    ask(b, body), ask(b, body)
+    forget(b)
+    ask(b, body)
+    eventually(lambda: cached_by_source(b) - before == {"p2p": hit, "device": hit, "host": hit})
+
+
+def test_a_damaged_page_changes_the_answer(served):
+    def logprobs():
+        forget(a)
+        return a.post("chat/completions", body)["choices"][0]["logprobs"]
+
+    (_, a, _), body = served, chat(text(), text(), max_tokens=1, logprobs=True)
+    logprobs()
+    intact = logprobs()
+    a.open("collective_rpc", {"method": "damage_next_load", "args": ["0"]}).close()
+    assert logprobs() != intact == logprobs()
 
 
 def test_another_image_salt_or_adapter_is_predicted_to_miss_and_does(served, builder):

@@ -23,6 +23,13 @@ groups:
         annotations:
           summary: "{{ $labels.deployment }}/{{ $labels.shard }} keeps restarting, empty each time."
           description: Look for its cause of death in Ray's dashboard. Often it is the memory limit.
+      - alert: KVClusterEnginesRefused
+        expr: sum by (deployment) (ray_kvcluster_refused_workers) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.deployment }} refuses engines, which serve without the cache."
+          description: "`kvcluster doctor` names each worker, and the cause."
       - alert: KVClusterIndexFailing
         expr: sum by (deployment) (rate(ray_kvcluster_index_failures_total[2m])) > 0
         for: 5m

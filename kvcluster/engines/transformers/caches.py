@@ -9,7 +9,7 @@ from transformers import DynamicCache, GenerationMixin
 
 from kvcluster.model.groups import LayerGroup
 from kvcluster.model.spec import ModelSpec
-from kvcluster.pool.parts import tail_blocks
+from kvcluster.pool.parts import window_blocks
 
 # transformers renamed this argument within version 5.
 CACHE_ARGUMENT = (
@@ -69,10 +69,10 @@ class CacheContents:
         self.layers = [layer for layer, groups in enumerate(self._groups) if groups]
         """Those that cache something."""
         self._tail_tokens = {
-            layer: (tail_blocks(group, block_size) or 0) * block_size
+            layer: window_blocks(group.window, block_size) * block_size
             for group in spec.groups
             for layer in group.layers
-            if group.kind == "window"
+            if group.window
         }
         self._tails: dict[int, list[Tensors]] = {layer: [] for layer in self._tail_tokens}
         self.cache.on_update = self._record

@@ -3,18 +3,19 @@
 import hashlib
 import json
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from kvcluster.engines.vllm.log import logger
-from kvcluster.errors import ModelError, one_line
+from kvcluster.errors import ModelError
 from kvcluster.model.sources import read_source
 from kvcluster.model.weight_files import digest_weights
 
 # Formats whose weights are exactly the files of the model's folder or commit.
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "pt", "mistral", "sharded_state")
+_WITHOUT_MODEL = ("ngram", "ngram_gpu", "suffix")
 _PATH_FIELDS = ("_name_or_path", "_commit_hash", "transformers_version")
 _PROCESSOR_FILES = (
     "preprocessor_config.json",
@@ -27,22 +28,42 @@ def fresh_version() -> str:
     return f"random:{secrets.token_hex(16)}"
 
 
-def identify_weights(vllm_config: Any, given: str | None) -> str | None:
-    """The commit or the content that the engine has loaded, or None if that cannot be known."""
-    if vllm_config.weight_transfer_config:  # an update need not tell the connector
-        logger.warning("kvcluster: an engine with weight_transfer_config shares no KV with others")
-        return None
+def joint_version(names: Sequence[str]) -> str:
+    """Returns the version of an engine's weights, given what each of its ranks calls its own."""
+    if len(set(names)) == 1:
+        return names[0]
+    kind = "random" if any(name.startswith("random:") for name in names) else "live"
+    return f"{kind}:{_digest(names)}"
+
+
+def identify_weights(vllm_config: Any, given: str | None) -> str:
+    """Returns the commit or the content that the engine has loaded, or else what the user calls it.
+
+    Raises `ModelError` if the files cannot tell, for the model or for its draft.
+    """
     if given:
         return given
-    try:
-        return _identify(vllm_config.model_config, str(vllm_config.load_config.load_format))
-    except (ModelError, OSError) as error:
-        logger.warning(
-            "kvcluster: this engine shares no KV with others, since its weights are unidentified: "
-            "%s. Name their version as `weights` in kv_connector_extra_config.",
-            one_line(error),
-        )
-        return None
+    load = vllm_config.load_config
+    version = _identify(vllm_config.model_config, str(load.load_format))
+    draft = draft_model(vllm_config)
+    if draft and draft.model != vllm_config.model_config.model:
+        load = vllm_config.speculative_config.draft_load_config or load
+        version += f"+draft-{_identify(draft, str(load.load_format))}"
+    return version
+
+
+def draft_model(vllm_config: Any) -> Any:
+    """Returns the config of the model that drafts tokens, or None if no model does."""
+    draft = vllm_config.speculative_config
+    return draft.draft_model_config if draft and draft.method not in _WITHOUT_MODEL else None
+
+
+def draft_digest(vllm_config: Any) -> str:
+    """Covers the settings that determine a draft model's KV. Its weights are in the version."""
+    if (model := draft_model(vllm_config)) is None:
+        return ""
+    method, config = vllm_config.speculative_config.method, model.hf_config.to_dict()
+    return f"{method}:{_digest([_without_paths(config), model.quantization, model.dtype])}"
 
 
 def settings_digest(vllm_config: Any) -> str:
@@ -62,7 +83,11 @@ def settings_digest(vllm_config: Any) -> str:
         files = (Path(model.model, name) for name in _PROCESSOR_FILES)
         settings["processor"] = [file.read_text() for file in files if file.is_file()]
         settings["media"] = [media.mm_processor_kwargs, media.video_pruning_rate]
-    return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
+    return _digest(settings)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def _identify(model: Any, load_format: str) -> str:

@@ -36,7 +36,7 @@ class Link(Generic[Handle]):
         self,
         options: Options,
         make: Callable[[Cluster], Handle],
-        is_working: Callable[[Handle], bool],
+        is_working: Callable[[Cluster, Handle], bool],
         *,
         is_quiet: bool,
     ) -> None:
@@ -46,7 +46,8 @@ class Link(Generic[Handle]):
         self._is_quiet = is_quiet
         self._lock = threading.Lock()
         self._cluster: Cluster | None = None
-        self._is_down = False
+        self._cause: str | None = None
+        self._is_kept_up = False
         self._worked_at = time.monotonic()
         self._loop = Loop("link", self._check, _CHECK_S)
         self.current: Handle | None = None
@@ -56,8 +57,10 @@ class Link(Generic[Handle]):
         self.renew((DeploymentError, UnavailableError))
 
     def keep_up(self) -> None:
-        self._worked_at = time.monotonic()
-        self._loop.start()
+        """Goes on trying in the background. Only the first call counts."""
+        if not self._is_kept_up:
+            self._is_kept_up, self._worked_at = True, time.monotonic()
+            self._loop.start(at_once=True)
 
     def renew(self, tolerated: tuple[type[Exception], ...] = (Exception,)) -> None:
         with self._lock:
@@ -66,10 +69,10 @@ class Link(Generic[Handle]):
                 cluster = open_cluster(self._options)
                 self.current = self._make(cluster)
             except tolerated as error:
-                self._note(down=True, cause=one_line(error))
+                self._note(one_line(error))
             else:
                 self._cluster, cluster = cluster, self._cluster
-                self._note(down=False)
+                self._note(None)
             finally:
                 if cluster:  # the one replaced, or the one that came to nothing
                     cluster.close()
@@ -85,20 +88,21 @@ class Link(Generic[Handle]):
         self.drop()
 
     def _check(self) -> None:
-        handle = self.current
-        if handle is not None and self._is_working(handle):
+        cluster, handle = self._cluster, self.current
+        if cluster and handle is not None and self._is_working(cluster, handle):
             self._worked_at = time.monotonic()
-            self._note(down=False)
+            self._note(None)
         elif handle is None or time.monotonic() > self._worked_at + _PATIENCE_S:
             self._worked_at = time.monotonic()
             self.renew()
 
-    def _note(self, *, down: bool, cause: str = "") -> None:
-        if down != self._is_down and not self._is_quiet:
-            if down:
+    def _note(self, cause: str | None) -> None:
+        """Logs each new cause of an outage, and its end."""
+        if cause != self._cause and not self._is_quiet:
+            if cause is None:
+                logger.info("kvcluster is available again")
+            else:
                 logger.warning(
                     "kvcluster is unavailable, so requests are computed in full: %s", cause
                 )
-            else:
-                logger.info("kvcluster is available again")
-        self._is_down = down
+        self._cause = cause

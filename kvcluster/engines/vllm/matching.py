@@ -8,17 +8,18 @@ from kvcluster.client.cluster import Cluster
 from kvcluster.engines.vllm.link import Link
 from kvcluster.engines.vllm.log import logger
 from kvcluster.engines.vllm.options import Options
-from kvcluster.engines.vllm.requests import Adapters, to_request
+from kvcluster.engines.vllm.requests import Adapters, to_request, tokens_of
 from kvcluster.errors import KVClusterError, RequestHashError, one_line
 from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
+from kvcluster.protocol.engine import Confirmed
 
 _THREADS = 2
 
 
 class Match(NamedTuple):
-    tokens: int
-    otherwise: str = "misses.cold"
+    hit: Confirmed = Confirmed()
+    miss_counter: str = "misses.cold"
     """What the request counts as in the cluster's metrics, if nothing is loaded for it."""
 
 
@@ -47,35 +48,36 @@ class Matcher:
 
     def _match(self, request: Any, num_tokens: int, weights: str) -> Match:
         try:
-            keyed = to_request(request, self._adapters.digest(request.lora_request), num_tokens)
+            lora = self._adapters.digest(request.lora_request)
+            keyed = to_request(request, lora, tokens_of(request, num_tokens))
             limit = int(num_tokens * self._options.max_hit_ratio)
             return Match(self._confirm(keyed, limit, weights))
         except RequestHashError as error:
             outcome = f"uncacheable.{error.reason}"
         except KVClusterError:
             self._counters.add("failed_lookups")
-            return Match(0, "misses.shard")
+            return Match(miss_counter="misses.shard")
         except Exception as error:
             outcome = "uncacheable.invalid"
             logger.warning("kvcluster cannot key a request: %s", one_line(error))
         self._counters.add(outcome)
-        return Match(0, outcome)
+        return Match(miss_counter=outcome)
 
-    def _confirm(self, request: Request, limit: int, weights: str) -> int:
+    def _confirm(self, request: Request, limit: int, weights: str) -> Confirmed:
         cluster = self._link.current
         while cluster:
-            tokens = ClusterControls(cluster).confirm(
+            hit = ClusterControls(cluster).confirm(
                 request, self._options.name or "", weights, limit
             )
             spans = ((item.runs[0][0], sum(item.runs[-1])) for item in request.media)
             # Where an item's tokens attend to each other both ways, it is computed whole.
-            inside = [start for start, stop in spans if self._whole_items and start < tokens < stop]
+            inside = [at for at, stop in spans if self._whole_items and at < hit.tokens < stop]
             if not inside:
-                return tokens
+                return hit
             limit = min(inside)
-        return 0
+        return Confirmed()
 
-    def _has_worker(self, cluster: Cluster) -> bool:
+    def _has_worker(self, cluster: Cluster, _: Cluster) -> bool:
         try:
             return any(
                 worker["name"] == self._options.name for worker in cluster.status()["workers"]

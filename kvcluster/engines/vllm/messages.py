@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING
 from kvcluster.keys.request import Request
 
 if TYPE_CHECKING:
-    KVConnectorHandshakeMetadata = object
     KVConnectorMetadata = object
     KVConnectorWorkerMetadata = object
 else:
     from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-        KVConnectorHandshakeMetadata,
         KVConnectorMetadata,
         KVConnectorWorkerMetadata,
     )
@@ -30,9 +28,9 @@ class Load:
 
 @dataclass(frozen=True, kw_only=True)
 class Save:
-    """Its blocks are kept from reuse until every rank has reported its number."""
+    """Its blocks are kept from reuse until every rank has given its receipt."""
 
-    number: int
+    receipt: int
     request: Request
     block_ids: list[list[int | None]]
     boundaries: list[int]
@@ -41,14 +39,47 @@ class Save:
     """Of the request. An age and not a time, since ranks may be on other machines."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    """Asks each rank for a `Finding`, before the step's forward pass."""
+
+    number: int
+    follows_reset: bool
+    """The engine holds no KV from before this step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    survey: int
+    name: str
+    """What the rank calls the weights that it holds now."""
+    first_name: str
+    """The version with which the engine started."""
+    is_mixed: bool
+    """The engine may still hold KV that other weights computed."""
+
+
+@dataclass(frozen=True)
+class Version:
+    """What the findings of a survey came to. A rank gives its receipt once it has attached."""
+
+    weights: str
+    survey: int
+    receipt: int
+
+
 @dataclass
 class Step(KVConnectorMetadata):
-    weights: str | None = None
-    """A version to move to, before this step's loads and saves."""
+    survey: Survey | None = None
+    version: Version | None = None
+    receipt: int | None = None
+    """To give in this step's own report, which also has the step's failed loads."""
     loads: list[Load] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
-    is_idle: bool = False
-    """The engine has nothing to compute, and steps only to hear from the connector."""
+    is_empty: bool = False
+    """It schedules no tokens, though other steps may be in flight."""
+    may_wait: bool = False
+    """Nothing waits for it but the connector's own transfers."""
     counts: Counter[str] = field(default_factory=Counter)
     adapters: dict[str, str] | None = None
     """Digests by name, when they have changed."""
@@ -57,15 +88,21 @@ class Step(KVConnectorMetadata):
 
 
 @dataclass
-class SaveReport(KVConnectorWorkerMetadata):
-    ended_saves: Counter[int]
-    """How many ranks are done with each, stored or not."""
+class Report(KVConnectorWorkerMetadata):
+    """One rank's, until vLLM has added up those of a step."""
 
-    def aggregate(self, other: "SaveReport") -> "SaveReport":
-        return SaveReport(self.ended_saves + other.ended_saves)
+    receipts: list[int] = field(default_factory=list)
+    findings: dict[int, Finding] = field(default_factory=dict)
+    """By rank."""
+    is_alarmed: bool = False
+    """The weights have changed since the last survey."""
+    is_off: bool = False
+    """The connector does not fit this release of vLLM, so a rank moves nothing."""
 
-
-@dataclass
-class Greeting(KVConnectorHandshakeMetadata):
-    weights: str | None
-    """What the rank found its weights to be, if it could tell."""
+    def aggregate(self, other: "Report") -> "Report":
+        return Report(
+            self.receipts + other.receipts,
+            self.findings | other.findings,
+            self.is_alarmed or other.is_alarmed,
+            self.is_off or other.is_off,
+        )

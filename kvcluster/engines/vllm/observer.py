@@ -4,7 +4,7 @@ import json
 from collections import OrderedDict
 from typing import Any
 
-from kvcluster.engines.vllm.requests import Adapters, to_request
+from kvcluster.engines.vllm.requests import Adapters, to_request, tokens_of
 from kvcluster.errors import ConfigError, RequestHashError
 from kvcluster.keys.hasher import BlockHasher, BlockHashes
 from kvcluster.keys.namespace import Namespace
@@ -85,7 +85,8 @@ class Observer:
         self, request: Any, num_tokens: int, is_counted: bool = True
     ) -> tuple[Request, BlockHashes] | None:
         try:
-            keyed = to_request(request, self._adapters.digest(request.lora_request), num_tokens)
+            lora = self._adapters.digest(request.lora_request)
+            keyed = to_request(request, lora, tokens_of(request, num_tokens))
             return keyed, self._hasher.hash(keyed)
         except Exception as error:
             reason = error.reason if isinstance(error, RequestHashError) else "invalid"

@@ -1,109 +1,160 @@
 """vLLM's KV tensors as opaque pages, and the model that they make."""
 
+import dataclasses
 import hashlib
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import vllm
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.linear import QKVParallelLinear
 
 from kvcluster.copy.paged import PagedKV
+from kvcluster.copy.torch_cuda import ordinal_of
 from kvcluster.engines.vllm.groups import CacheGroup
-from kvcluster.engines.vllm.identity import settings_digest
+from kvcluster.engines.vllm.identity import draft_digest, settings_digest
+from kvcluster.engines.vllm.page_views import PageView, view_pages
+from kvcluster.engines.vllm.releases.engine import cache_parts, lookahead
 from kvcluster.errors import ConfigError
 from kvcluster.model.dtypes import dtype_name
 from kvcluster.model.groups import LayerGroup, OpaquePage
 from kvcluster.model.spec import ModelSpec
 
+# The fields of a layer's spec that `PageView.order` and the number of heads stand in for.
+_VARY_WITH_TP = (
+    *("num_kv_heads", "num_head_slots", "max_tp_shards", "shapes", "component_specs"),
+    *("page_size_padded", "block_stride_alignment"),
+)
+
 BlockIds = Sequence[Sequence[int | None]]
-"""For each of vLLM's groups, its block for each of a request's blocks."""
+"""For each `CacheGroup`, its `page_ids`."""
+
+
+class LayerPage(NamedTuple):
+    """Layers for which this is equal are stored together."""
+
+    group: int
+    """Its place in the list of `CacheGroup`s."""
+    page: OpaquePage
+    shares: int
+    """How many different pages the tensor-parallel ranks hold."""
 
 
 class EnginePages:
+    """One rank's tensors. A layer that reads another's KV is in no group, and has none."""
+
     def __init__(
         self,
         vllm_config: Any,
         groups: Sequence[CacheGroup],
         caches: Mapping[str, torch.Tensor],
         num_blocks: int,
+        models: Sequence[torch.nn.Module] = (),
     ) -> None:
         self.layer_numbers: dict[str, int] = {}
+        """For each of vLLM's layers, the last of ours. Each part of its cache is one."""
+        self.layer_pages: list[LayerPage] = []
         self._layers: list[tuple[torch.Tensor]] = []
-        members: dict[tuple[int, OpaquePage], list[int]] = {}
+        parallel, kv_heads = vllm_config.parallel_config, _total_kv_heads(models)
+        modules = vllm_config.compilation_config.static_forward_context
+        tp = parallel.tensor_parallel_size
         for number, group in enumerate(groups):
             for name, spec in group.specs.items():
-                backend = _backend(vllm_config.compilation_config.static_forward_context.get(name))
-                pages, page = _as_pages(name, caches[name], num_blocks, f"{backend} {spec!r}")
-                members.setdefault((number, page), []).append(len(self._layers))
-                self.layer_numbers[name] = len(self._layers)
-                self._layers.append((pages,))
-        self.device = self._layers[0][0].device
-        # Layers of one vLLM group may have different pages, and are then several of ours.
-        self._sources = [number for number, _ in members]
-        tp = vllm_config.parallel_config.tensor_parallel_size
+                for part in cache_parts(spec, caches[name]):
+                    limit = part.max_shares or kv_heads.get(name) or tp
+                    shares = tp if tp % limit or group.is_dcp_sharded else limit
+                    has_heads = part.has_heads and not group.is_dcp_sharded
+                    view = view_pages(name, part.tensor, num_blocks, has_heads=has_heads)
+                    words = [name.rpartition(".")[2], part.name, _backend(modules.get(name))]
+                    if view.is_split:
+                        words += [_without_tp(spec), f"{part.tensor.shape[1] * shares} heads"]
+                    else:
+                        words.append(repr(spec))
+                    if group.is_dcp_sharded:  # the ranks hold different tokens, even of one head
+                        width = parallel.decode_context_parallel_size
+                        words.append(f"dcp {width} {parallel.cp_kv_cache_interleave_size}")
+                    page = OpaquePage(
+                        layout=_layout_name(view, *words, group.policy),
+                        shape=tuple(view.pages.shape[1:]),
+                        sub_blocks=group.sub_blocks,
+                        is_split=view.is_split,
+                    )
+                    self.layer_numbers[name] = len(self._layers)
+                    self.layer_pages.append(LayerPage(number, page, shares))
+                    self._layers.append((view.pages,))
+        if not self._layers:
+            raise ConfigError("a pipeline stage has no KV: lower --pipeline-parallel-size")
+        self.gpu = ordinal_of(self._layers[0][0])
+
+    def paged(self, block_ids: BlockIds) -> PagedKV:
+        """Takes ids for each of the groups that `EngineModel.spec` has."""
+        return PagedKV(self._layers, block_ids)
+
+
+class EngineModel:
+    """The whole engine's pages, from those of each pipeline stage."""
+
+    def __init__(
+        self, vllm_config: Any, groups: Sequence[CacheGroup], stages: Sequence[Sequence[LayerPage]]
+    ) -> None:
+        layers = [layer for stage in stages for layer in stage]
+        members: dict[LayerPage, list[int]] = {}
+        for number, layer in enumerate(layers):
+            members.setdefault(layer, []).append(number)
+        self.sources = [layer.group for layer in members]
+        """For each of the spec's groups, the `CacheGroup` that it is a part of."""
         ours = (
             LayerGroup(
-                kind=groups[number].kind,
-                layers=tuple(layers),
-                window=groups[number].window,
-                kv_heads=1 if groups[number].kind == "mla" else tp,
-                opaque=page,
+                kind=groups[layer.group].kind,
+                layers=tuple(numbers),
+                window=groups[layer.group].window,
+                is_chunked=groups[layer.group].is_chunked,
+                kv_heads=layer.shares,
+                opaque=layer.page,
             )
-            for (number, page), layers in members.items()
+            for layer, numbers in members.items()
         )
         model = vllm_config.model_config
-        self.model = ModelSpec(
+        self.spec = ModelSpec(
             name=model.model,
             model_type=model.hf_config.model_type,
-            num_layers=len(self._layers),
+            num_layers=len(layers),
             groups=tuple(ours),
             vocab_size=model.get_vocab_size() or None,
             dtype=dtype_name(model.dtype),
             compute_dtype=dtype_name(model.dtype),
             quantization=model.quantization or "",
+            speculative=draft_digest(vllm_config),
+            lookahead=lookahead(vllm_config),
             config_digest=settings_digest(vllm_config),
         )
 
-    def paged(self, block_ids: BlockIds) -> PagedKV:
-        return PagedKV(self._layers, [block_ids[number] for number in self._sources])
 
-
-def _as_pages(
-    name: str, cache: torch.Tensor, num_blocks: int, description: str
-) -> tuple[torch.Tensor, OpaquePage]:
-    """A view `(blocks, ..., bytes)` in memory order, with as few axes as its gaps allow."""
-    if not isinstance(cache, torch.Tensor) or len(cache) % num_blocks:
-        raise ConfigError(f"{name}'s KV cache is not a tensor of {num_blocks} blocks")
-    # A block of the scheduler's may be several of the kernel's.
-    blocks, size = cache.unflatten(0, (num_blocks, -1)), cache.element_size()
-    axes = sorted(
-        (axis for axis in range(1, blocks.dim()) if blocks.shape[axis] > 1),
-        key=lambda axis: -blocks.stride(axis),
-    )
-    shape, strides = [size], [1]
-    for axis in reversed(axes):
-        length, stride = blocks.shape[axis], blocks.stride(axis) * size
-        if stride == shape[0] * strides[0]:
-            shape[0] *= length
-        else:
-            shape.insert(0, length)
-            strides.insert(0, stride)
-    if len(shape) > 3 or math.prod(shape) != blocks[0].nbytes:
-        raise ConfigError(f"{name}'s KV cache has a layout that cannot be copied")
-    pages = torch.empty(0, dtype=torch.uint8, device=cache.device).set_(
-        cache.untyped_storage(),
-        int(cache.storage_offset()) * size,
-        (num_blocks, *shape),
-        (blocks.stride(0) * size, *strides),
-    )
-    layout = f"vllm {vllm.__version__} {name.rpartition('.')[2]} {description}"
-    layout += f" {tuple(blocks.shape[1:])} {axes}"
-    if not cache.is_cuda:  # the CPU kernels pack a page for the processor's instructions
+def _layout_name(view: PageView, *words: str) -> str:
+    """It has vLLM's version, since nothing else says whether an upgrade changes a model's KV."""
+    layout = f"vllm {vllm.__version__} {' '.join(words)} {view.order}"
+    if not view.pages.is_cuda:  # the CPU kernels pack a page for the processor's instructions
         layout += f" {torch.backends.cpu.get_cpu_capability()} {torch.cpu._is_amx_tile_supported()}"
-    return pages, OpaquePage(
-        layout=hashlib.sha256(layout.encode()).hexdigest()[:32], shape=tuple(shape)
-    )
+    return hashlib.sha256(layout.encode()).hexdigest()[:32]
+
+
+def _without_tp(spec: Any) -> str:
+    names = (each.name for each in dataclasses.fields(spec) if each.name not in _VARY_WITH_TP)
+    return f"{type(spec).__name__} {[(name, getattr(spec, name)) for name in names]}"
+
+
+def _total_kv_heads(models: Sequence[torch.nn.Module]) -> dict[str, int]:
+    """Returns them for each attention layer whose one head its projection repeats across ranks."""
+    totals = {}
+    for parent in (module for model in models for module in model.modules()):
+        layers = [each for each in parent.children() if isinstance(each, Attention)]
+        projections = [each for each in parent.children() if isinstance(each, QKVParallelLinear)]
+        if len(layers) == len(projections) == 1:
+            layer, projection = layers[0], projections[0]
+            if layer.num_kv_heads == 1 and projection.num_kv_head_replicas > 1:
+                totals[layer.layer_name] = projection.total_num_kv_heads
+    return totals
 
 
 def _backend(layer: Any) -> str:

@@ -19,20 +19,22 @@ _LISTED_ADAPTERS = 128
 def media_item(identifier: str, position: Any) -> Media:
     """`position` is vLLM's `PlaceholderRange`."""
     # Anything else is a client's own id or a request counter, which another engine may reuse.
-    if not re.fullmatch(r"[0-9a-f]{64,128}", identifier or ""):
+    identifier = (identifier or "").removeprefix("content:")  # from vLLM 0.36 on
+    if not re.fullmatch(r"[0-9a-f]{64,128}", identifier):
         raise RequestHashError("a media item's id is not a digest of its content", "media")
     runs = [(first, last - first + 1) for first, last in position.extract_embeds_range()]
     return Media(identifier, runs)
 
 
-def to_request(request: Any, lora: str | None, num_tokens: int) -> Request:
-    """For the first `num_tokens` or the whole prompt, whichever is longer.
+def tokens_of(request: Any, num_tokens: int) -> np.ndarray:
+    """Returns the first `num_tokens` or the whole prompt, whichever is longer."""
+    return np.array(request.all_token_ids[: max(num_tokens, request.num_prompt_tokens)], np.int64)
 
-    Raises `RequestHashError`. The result shares nothing that vLLM will change.
-    """
-    tokens = request.all_token_ids[: max(num_tokens, request.num_prompt_tokens)]
+
+def to_request(request: Any, lora: str | None, tokens: np.ndarray) -> Request:
+    """Raises `RequestHashError`. The result shares nothing that vLLM will change."""
     return Request(
-        np.array(tokens, np.int64),
+        tokens,
         media=[
             media_item(each.mm_hash or each.identifier, each.mm_position)
             for each in request.mm_features

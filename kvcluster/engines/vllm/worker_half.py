@@ -1,31 +1,27 @@
 """The connector in one rank's process: it moves the bytes."""
 
-import contextlib
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
 
-from kvcluster.client.adapters import WorkerControls
+from kvcluster.client.adapters import ClusterControls, WorkerControls
 from kvcluster.client.cluster import Cluster
-from kvcluster.client.layer_load import LayerLoad
 from kvcluster.client.worker import Worker
 from kvcluster.copy.torch_cuda import mark, side_stream
 from kvcluster.engines.vllm.groups import CacheGroup
-from kvcluster.engines.vllm.identity import identify_weights
+from kvcluster.engines.vllm.layer_loads import LayerLoads
 from kvcluster.engines.vllm.link import Link
 from kvcluster.engines.vllm.log import logger
-from kvcluster.engines.vllm.messages import Greeting, Load, Save, SaveReport, Step
+from kvcluster.engines.vllm.messages import Finding, Load, Report, Save, Step
 from kvcluster.engines.vllm.options import Options
-from kvcluster.engines.vllm.pages import EnginePages
-from kvcluster.errors import UnavailableError, one_line
-from kvcluster.keys.parallel import Rank
-from kvcluster.pool.parts import window_blocks
-from kvcluster.store.hits import needed
+from kvcluster.engines.vllm.rank_setup import RankSetup
+from kvcluster.engines.vllm.readiness import Readiness
+from kvcluster.errors import KVClusterError, one_line
 
 _LOAD_THREADS = 4
 _IDLE_WAIT_S = 0.01  # the most that a request which arrives meanwhile is delayed
@@ -35,56 +31,52 @@ class WorkerHalf:
     """Only the engine's thread calls it. It waits for the cluster only layer-wise, or when idle."""
 
     def __init__(
-        self,
-        vllm_config: Any,
-        options: Options,
-        block_size: int,
-        groups: Sequence[CacheGroup],
-        pages: EnginePages,
-        tp_rank: int,
+        self, options: Options, block_size: int, groups: Sequence[CacheGroup], setup: RankSetup
     ) -> None:
         self._options = options
         self._block_size = block_size
         self._groups = groups
-        self._pages = pages
-        self._gpu = pages.device.index if pages.device.type == "cuda" else None
-        self._rank = Rank(tp=vllm_config.parallel_config.tensor_parallel_size, tp_rank=tp_rank)
-        self._weights = identify_weights(vllm_config, options.weights)
+        self._setup = setup
+        self._gpu = setup.pages.gpu
         self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "kvcluster-load")
         self._saver = ThreadPoolExecutor(1, "kvcluster-save")
         self._loading: dict[str, Future[bool]] = {}
-        self._saving: deque[tuple[int, Future[bool]]] = deque()
-        self._layer_loads: list[tuple[Load, LayerLoad | None]] = []
-        self._holds = contextlib.ExitStack()
-        self._unawaited: set[str] = set()
-        self._bad_blocks: set[int] = set()
-        self._is_suspect = False
+        self._receipts: deque[tuple[int, Future[Any]]] = deque()
+        self._report = Report()
         self._before_forward: torch.cuda.Event | None = None
         self._adapters: dict[str, str] = {}
-        self._link = Link(
-            options,
-            self._attach,
-            lambda worker: WorkerControls(worker).is_serving(),
-            is_quiet=tp_rank > 0 or not self._weights,
-        )
+        self._readiness = Readiness(options.endpoint)
+        self.layer_loads = LayerLoads(setup.pages.layer_numbers, block_size)
+
+        self._version = self._first_version = setup.weights.name
+        """The one to attach under."""
+        self._is_confirmed = False
+        """Whether that is the scheduler's version for the weights as they are now."""
+        self._survey: int | None = None
+        self._holds_kv = self._is_mixed = False
+        self._link = Link(options, self._attach, self._tend, is_quiet=setup.rank.number > 0)
+
+    def attach(self) -> None:
+        """Raises if a deployment is there and refuses this engine."""
         self._link.start()
 
-    def greet(self) -> Greeting:
-        """vLLM asks once, after it has captured its CUDA graphs, which an attach could upset."""
+    def note_warmed_up(self) -> None:
+        """Until vLLM has captured its CUDA graphs, an attach in the background could upset it."""
         self._link.keep_up()
-        return Greeting(self._weights)
 
     def begin_step(self, step: Step) -> None:
         """vLLM has zeroed this step's new blocks, and has not yet queued its forward pass.
 
         That pass touches no block of a load that starts in this step, so loads wait only for this.
         """
+        self.note_warmed_up()
+        self._readiness.is_ready |= not step.is_empty
+        self._follow_weights(step)
+        if step.receipt is not None:
+            self._report.receipts.append(step.receipt)
         self._before_forward = mark(self._gpu) if step.loads else None
 
     def start_loads(self, step: Step) -> None:
-        if step.weights:
-            self._weights = step.weights
-            self._saver.submit(self._move)  # before this step's saves, on their thread
         self._adapters = self._adapters if step.adapters is None else step.adapters
         if worker := self._link.current:
             WorkerControls(worker).add_counts(step.counts)
@@ -94,31 +86,22 @@ class WorkerHalf:
                 worker.report_prefill(*sample)
         for load in step.loads:
             if self._options.layer_wise:
-                self._start_layers(load)
+                worker = self._worker(self._usable_version())
+                self.layer_loads.start(worker, load, self._setup.paged(load.block_ids))
             else:
                 self._loading[load.request_id] = self._submit(
                     self._loaders, self._before_forward, self._load, load
                 )
-        if step.is_idle:
-            # Between steps vLLM spins, and each time a loader needs the GIL it then waits 5 ms.
-            wait(self._loading.values(), _IDLE_WAIT_S, FIRST_COMPLETED)
-
-    def wait_for_layer(self, name: str) -> None:
-        if name in self._unawaited:
-            self._unawaited.remove(name)
-            for _, layers in self._layer_loads:
-                if layers:  # a failure is dealt with after the step, which must run regardless
-                    layers.wait(self._pages.layer_numbers[name])
+        if step.may_wait:
+            # Between steps vLLM spins, and each time a thread needs the GIL it then waits 5 ms.
+            pending = [*self._loading.values(), *(future for _, future in self._receipts)]
+            wait(pending, _IDLE_WAIT_S, FIRST_COMPLETED)
 
     def start_saves(self, step: Step) -> None:
-        self._finish_layers()
-        is_suspect, self._is_suspect = self._is_suspect, False
         for save in step.saves:
             since = time.monotonic() - save.age_s
-            work = (lambda *_: False) if is_suspect else self._save
-            self._saving.append(
-                (save.number, self._submit(self._saver, mark(self._gpu), work, save, since))
-            )
+            future = self._submit(self._saver, mark(self._gpu), self._save, save, since)
+            self._receipts.append((save.receipt, future))
 
     def take_loads(self) -> tuple[set[str], set[str]]:
         """The requests whose load has ended, and those of them that failed. Each comes once."""
@@ -127,33 +110,57 @@ class WorkerHalf:
             del self._loading[name]
         return set(ended), {name for name, future in ended.items() if not future.result()}
 
-    def take_bad_blocks(self) -> set[int]:
-        self._finish_layers()  # with speculation, vLLM asks for these before it starts saves
-        blocks, self._bad_blocks = self._bad_blocks, set()
-        return blocks
-
-    def take_report(self) -> SaveReport | None:
-        ended: Counter[int] = Counter()
-        while self._saving and self._saving[0][1].done():
-            ended[self._saving.popleft()[0]] = 1
-        return SaveReport(ended) if ended else None
+    def take_report(self) -> Report | None:
+        while self._receipts and self._receipts[0][1].done():
+            self._report.receipts.append(self._receipts.popleft()[0])
+        report, self._report = self._report, Report()
+        return None if report == self._report else report
 
     def close(self) -> None:
         self._loaders.shutdown()
         self._saver.shutdown()
         self._link.close()
 
+    def _follow_weights(self, step: Step) -> None:
+        """An empty step leaves the weights alone unless it is asked, since they may be asleep."""
+        weights, survey = self._setup.weights, step.survey
+        is_active = bool(step.loads) or not step.is_empty
+        if survey and survey.follows_reset:
+            self._holds_kv = self._is_mixed = False
+            weights.review()
+        elif (survey and not weights.is_unchanged()) or (is_active and weights.may_have_changed):
+            self._is_mixed |= weights.review() and self._holds_kv
+            # Even if this rank's own weights are the same, its KV depends on the other ranks'.
+            self._report.is_alarmed = survey is None
+            self._survey, self._is_confirmed = None, False
+        self._holds_kv |= is_active
+        if survey:
+            self._survey, self._is_confirmed = survey.number, False
+            self._report.findings[self._setup.rank.number] = Finding(
+                survey=survey.number,
+                name=weights.name,
+                first_name=self._first_version,
+                is_mixed=self._is_mixed,
+            )
+        if version := step.version:
+            self._is_confirmed = version.survey == self._survey
+            if version.weights == self._version:
+                self._report.receipts.append(version.receipt)
+            else:  # on the saves' thread, so that it comes before the next of them
+                self._version = version.weights
+                self._receipts.append((version.receipt, self._saver.submit(self._move)))
+
     def _attach(self, cluster: Cluster) -> Worker:
         options = self._options
-        if self._weights is None:
-            raise UnavailableError("the scheduler has not named the weights yet")
+        if not self._readiness.is_ready:
+            ClusterControls(cluster).attach_as_starting()
         with torch.cuda.device(-1 if self._gpu is None else self._gpu):
             worker = cluster.attach(
                 options.name or "",
                 node=options.node,
-                model=self._pages.model,
-                weights=self._weights,
-                rank=self._rank,
+                model=self._setup.model.spec,
+                weights=self._version,
+                rank=self._setup.rank,
                 block_size=self._block_size,
                 endpoint=options.endpoint,
                 labels=options.labels,
@@ -164,13 +171,27 @@ class WorkerHalf:
         controls.list_adapters(self._adapters)
         return worker
 
+    def _tend(self, cluster: Cluster, worker: Worker) -> bool:
+        if self._setup.rank.number > 0 or self._readiness.check():
+            WorkerControls(worker).announce_ready()
+        with suppress(KVClusterError):  # without the index, it stays where it is
+            if self._options.node is None and ClusterControls(cluster).has_nearer_shard(
+                worker, self._gpu
+            ):
+                return False
+        return WorkerControls(worker).is_serving()
+
     def _move(self) -> None:
         self._link.drop()
         self._link.renew()
 
-    def _worker(self, weights: str | None) -> Worker | None:
+    def _usable_version(self) -> str | None:
+        return self._version if self._is_confirmed else None
+
+    def _worker(self, version: str | None) -> Worker | None:
         worker = self._link.current
-        return worker if worker and worker.model.weights == weights else None
+        is_right = worker is not None and worker.model.weights == version
+        return worker if is_right and self._setup.weights.is_unchanged() else None
 
     def _submit(
         self,
@@ -181,13 +202,14 @@ class WorkerHalf:
     ) -> Future[bool]:
         """Runs after the engine's GPU work that `after` marks, under the weights of this moment."""
         stream: AbstractContextManager[object] = side_stream(self._gpu, after)
-        weights = self._weights
+        version, name = self._usable_version(), self._setup.weights.name
 
         def run() -> bool:
             try:
-                worker = self._worker(weights)
                 with stream:
-                    return worker is not None and work(worker, *arguments)
+                    worker = self._worker(version)
+                    is_current = worker is not None and self._setup.weights.name == name
+                    return is_current and work(worker, *arguments)
             except Exception as error:
                 logger.warning("kvcluster: a transfer failed: %s", one_line(error))
                 return False
@@ -196,55 +218,13 @@ class WorkerHalf:
 
     def _load(self, worker: Worker, load: Load) -> bool:
         with worker.hold(load.request, max_tokens=load.stop) as hit:
-            return (
-                hit.tokens
-                == load.stop
-                == hit.read(self._pages.paged(load.block_ids), start=load.start)
-            )
+            kv = self._setup.paged(load.block_ids)
+            return hit.tokens == load.stop == hit.read(kv, start=load.start)
 
     def _save(self, worker: Worker, save: Save, since: float) -> bool:
-        step = max(WorkerControls(worker).boundary_interval // self._block_size, 1)
+        interval = max(WorkerControls(worker).boundary_interval // self._block_size, 1)
         block_ids = [
-            _tails_only(
-                ids,
-                window_blocks(group.window, self._block_size),
-                [*save.boundaries, *range(step, len(ids) + 1, step)],
-            )
-            if group.window
-            else ids
+            group.tails_only(ids, self._block_size, save.boundaries, interval)
             for group, ids in zip(self._groups, save.block_ids, strict=True)
         ]
-        return worker.save(save.request, self._pages.paged(block_ids), since=since) > 0
-
-    def _start_layers(self, load: Load) -> None:
-        worker, layers = self._worker(self._weights), None
-        try:
-            hit = (
-                self._holds.enter_context(worker.hold(load.request, max_tokens=load.stop))
-                if worker
-                else None
-            )
-            if hit and hit.tokens == load.stop:
-                layers = hit.read_layers(self._pages.paged(load.block_ids), start=load.start)
-        except Exception as error:
-            logger.warning("kvcluster: a transfer failed: %s", one_line(error))
-        self._layer_loads.append((load, layers))
-        self._unawaited = set(self._pages.layer_numbers)
-
-    def _finish_layers(self) -> None:
-        last = len(self._pages.layer_numbers) - 1
-        for load, layers in self._layer_loads:
-            # A layer that never asked may have been computed before its KV landed.
-            if not (layers and layers.wait(last)) or self._unawaited:
-                ids = load.block_ids[0][load.start // self._block_size :]
-                self._bad_blocks.update(each for each in ids if each is not None)
-                self._is_suspect = True  # so none of this step's saves is made
-        self._layer_loads.clear()
-        self._holds.close()
-
-
-def _tails_only(
-    ids: Sequence[int | None], tail: int, boundaries: Sequence[int]
-) -> list[int | None]:
-    kept = {block for boundary in boundaries for block in needed(tail, boundary)}
-    return [each if block in kept else None for block, each in enumerate(ids)]
+        return worker.save(save.request, self._setup.paged(block_ids), since=since) > 0

@@ -1,0 +1,1 @@
+"""All that differs between the vLLM releases that the connector supports."""
