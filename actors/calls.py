@@ -1,5 +1,6 @@
 """Actor calls that end by a deadline, and fail with kvcluster's own errors."""
 
+import contextlib
 import pickle
 import threading
 import time
@@ -9,6 +10,7 @@ from typing import Any
 import ray
 
 from kvcluster.errors import KVClusterError, UnavailableError, one_line
+from kvcluster_actors.names import namespace_of, shard_actor_names
 
 _FIND_S = 30.0
 _INLINE_BYTES = 90_000  # Ray sends an argument of over 100 KiB through its object store
@@ -39,6 +41,19 @@ def call_peer(actor: Any, deadline: float, method: str, *arguments: object) -> A
     packed = pickle.dumps(arguments)
     pieces = (packed[at : at + _INLINE_BYTES] for at in range(0, len(packed), _INLINE_BYTES))
     return result(actor.peer_call.remote(method, *pieces), deadline - time.monotonic(), method)
+
+
+def call_shards(deployment: str, timeout_s: float, method: str, *arguments: object) -> list[Any]:
+    """Calls all of a deployment's shard actors at once. Returns the answers that came in time."""
+    deadline, calls, answers = time.monotonic() + timeout_s, [], []
+    for name in shard_actor_names(deployment):
+        with contextlib.suppress(UnavailableError):
+            actor = find_actor(name, namespace_of(deployment), deadline)
+            calls.append(getattr(actor, method).remote(*arguments))
+    for pending in calls:
+        with contextlib.suppress(KVClusterError):
+            answers.append(result(pending, deadline - time.monotonic(), method))
+    return answers
 
 
 class NoSuchActorError(UnavailableError):

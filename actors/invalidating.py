@@ -8,21 +8,47 @@ import ray
 
 from kvcluster.config.schema import Config
 from kvcluster.errors import UnavailableError
+from kvcluster.store.disk.ledger import Ledger
+from kvcluster.store.disk.roll_call import RollCall
 from kvcluster.store.invalidation import Selector
-from kvcluster_actors.calls import NoSuchActorError, find_actor, result
+from kvcluster_actors.calls import NoSuchActorError, call_shards, find_actor, result
 from kvcluster_actors.names import namespace_of, shard_actor_names
 
+_RETRY_S = 0.1
 
-def invalidate(config: Config, selector: Selector) -> int:
+
+def invalidate(config: Config, selector: Selector, roll_call: RollCall) -> int:
     """Two rounds. In the first, each shard drops its pages and takes no new ones, or else one
-    that is done could pull them back from one that is not. The second lifts that."""
-    token, limit_s = os.urandom(8), config.timeouts.invalidate_s
-    holds_s = (2 * limit_s + config.timeouts.lapse_s, 0.0)
-    return sum(_round(config, selector, token, hold_s) for hold_s in holds_s)
+    that is done could pull them back from one that is not. The second lifts that. Between them,
+    the disks record it."""
+    token, timeouts = os.urandom(8), config.timeouts
+    with roll_call.invalidating(selector) as news:
+        num_pages = _round(config, selector, token, timeouts.invalidation_s)
+        is_durable = config.pool.disk_path is None or _record(config, news)
+        num_pages += _round(config, selector, token, 0.0)
+    if not is_durable:
+        raise UnavailableError(
+            "no shard serves those pages now, but no disk could record that, so they could return "
+            "after a restart; mend or wipe the disks, and invalidate again"
+        )
+    return num_pages
+
+
+def _record(config: Config, news: Ledger) -> bool:
+    """True once some disk has it for good. The others hear of it in the roll call."""
+    timeouts = config.timeouts
+    deadline = time.monotonic() + timeouts.invalidate_s / 2
+    while time.monotonic() < deadline:
+        patience_s = min(timeouts.lapse_s, deadline - time.monotonic())
+        answers = call_shards(config.name, patience_s, "record_invalidation", news, patience_s / 2)
+        if any(answers):
+            return True
+        time.sleep(_RETRY_S)
+    return False
 
 
 def _round(config: Config, *arguments: object) -> int:
-    """A shard that does not answer is killed. Its empty successor then answers for it."""
+    """A shard that does not answer is killed. Its successor then answers for it."""
     num_pages, done = 0, set[str]()
     killed: set[str] = set()
     deadline = time.monotonic() + config.timeouts.invalidate_s
@@ -47,7 +73,7 @@ def _round(config: Config, *arguments: object) -> int:
                     num_pages += result(pending, config.timeouts.call_s, name)
                     done.add(name)
                 except UnavailableError:  # restarting already
-                    time.sleep(0.1)
+                    time.sleep(_RETRY_S)
             elif name not in killed:
                 killed.add(name)
                 ray.kill(actor, no_restart=False)

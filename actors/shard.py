@@ -12,11 +12,13 @@ from typing import Any
 import ray
 
 from kvcluster.config.schema import Config
-from kvcluster.errors import UnavailableError
+from kvcluster.errors import DiskError, UnavailableError
 from kvcluster.protocol.peer import PeerApi
 from kvcluster.protocol.records import Geometry, Placement, ShardRecord
 from kvcluster.rpc.calls import proxy
 from kvcluster.shard.shard import Shard
+from kvcluster.store.disk.ledger import Ledger
+from kvcluster.store.disk.roll_call import Notice, SlabReport
 from kvcluster.store.invalidation import Fences, Selector
 from kvcluster_actors.calls import call_peer, find_actor
 from kvcluster_actors.monitors import ShardMonitor
@@ -32,6 +34,9 @@ class ShardState:
     geometry: Geometry | None
     index_failure: str | None
     incarnation: bytes
+    slab: SlabReport | None = None
+    disk_refusal: DiskError | None = None
+    is_disk_settling: bool = False
 
 
 class ShardActor:
@@ -53,7 +58,7 @@ class ShardActor:
     def release(self) -> Release:
         return Release(self._config, self._control, bool(self._placement.gpu), self._placement)
 
-    def ensure_started(self, geometry: Geometry | None) -> ShardState:
+    def ensure_started(self, geometry: Geometry | None, notice: Notice | None = None) -> ShardState:
         """The supervisor calls this every heartbeat, which also retries a failed allocation."""
         _trim_heap()
         with self._lock:
@@ -71,11 +76,16 @@ class ShardActor:
                 _calm_collector()
             if geometry:
                 self._shard.adopt(geometry)
-            return ShardState(
-                self._shard.contents.geometry,
-                self._shard.publisher.failure,
-                self._shard.incarnation,
-            )
+            shard = self._shard
+            state = shard.contents.geometry, shard.publisher.failure, shard.incarnation
+            if shard.disk is None:
+                return ShardState(*state)
+            keeper = shard.disk.keeper
+            return ShardState(*state, keeper.answer(notice), keeper.refusal, keeper.is_settling)
+
+    def flush(self) -> None:
+        if shard := self._shard:
+            shard.flush()
 
     def stop(self) -> None:
         with self._lock:
@@ -90,6 +100,11 @@ class ShardActor:
         self._fences.set(selector, token, hold_s)
         shard = self._shard
         return shard.invalidate(selector, token, hold_s) if shard else 0
+
+    def record_invalidation(self, news: Ledger, timeout_s: float) -> bool:
+        """True once this shard's disk has it for good."""
+        disk = self._shard.disk if self._shard else None
+        return disk is not None and disk.keeper.record(news, timeout_s)
 
     def peer_call(self, method: str, *pieces: bytes) -> Any:
         """Answers one of `PeerApi`'s calls. Its arguments come pickled, as Ray's own would."""

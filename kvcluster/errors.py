@@ -29,6 +29,10 @@ class PoolError(KVClusterError, ValueError):
     """A pool does not fit, cannot be mapped, or was misused."""
 
 
+class DiskError(KVClusterError):
+    """A shard's disk cannot be used."""
+
+
 class DeploymentError(KVClusterError):
     """A deployment cannot be started, found or stopped."""
 

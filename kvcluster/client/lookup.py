@@ -20,7 +20,7 @@ class Holder:
     shard: str
     node: int
     tier: str
-    """`gpu` or `host`. A block that a shard has in both counts only as `gpu`."""
+    """`gpu`, `host` or `disk`. A block that a shard has in several counts in the fastest."""
     tokens: int
     """How many of the cached tokens it has pages for."""
     workers: tuple[str, ...]

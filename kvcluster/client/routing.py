@@ -11,7 +11,7 @@ from kvcluster.client.search import Findings, Found, search_any_slicing
 from kvcluster.client.selection import Selection
 from kvcluster.errors import ConfigError, KVClusterError, RequestHashError
 from kvcluster.index.directory import Directory, Members, WorkerRecord
-from kvcluster.index.interface import TierKind
+from kvcluster.index.interface import TierKind, disk_of
 from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
 from kvcluster.protocol.records import RankRecord
@@ -34,6 +34,7 @@ class Route:
     """Its load, with the requests that this connection has just routed to it."""
     local_tokens: int
     pulled_tokens: int
+    """From other workers' shards, or from any disk."""
     prefill_tokens: int
     """These three add up to the prompt."""
     queue_s: float
@@ -154,10 +155,10 @@ def _with_holdings(
     if not hit:
         return candidate
     size = worker.profile.namespace.block_size
-    local = found.hit(lambda entry: entry.incarnation in own)
-    in_pool = found.hit(lambda entry: entry.incarnation in own and entry.tier != TierKind.HOST)
+    local = found.hit(lambda entry: entry.holder in own)
+    in_pool = found.hit(lambda entry: entry.holder in own and entry.tier != TierKind.HOST)
     if home.pull == "never":
-        hit = local
+        hit = found.hit(lambda entry: entry.incarnation in own)
     seconds, num_bytes = _pull_cost(members, worker, found, hit) if hit > local else (0, 0)
     speeds = candidate.speeds
     if num_bytes:
@@ -195,9 +196,12 @@ def _pull_cost(members: Members, worker: WorkerRecord, found: Found, hit: int) -
         Missing(tag, len(blocks) * page_bytes[tag], holders)
         for tag in found.tails
         for blocks, entries in found.needs(hit, tag)
-        if own.isdisjoint(holders := frozenset(entry.incarnation for entry in entries))
+        if own.isdisjoint(holders := frozenset(entry.holder for entry in entries))
     ]
-    ranks = (Puller(loaded_by(rank), members.shards[at].link_speeds) for at, rank in worker.ranks)
+    ranks = (
+        Puller(loaded_by(rank), members.shards[at].link_speeds, disk_of(at))
+        for at, rank in worker.ranks
+    )
     return pull_cost(missing, ranks, members.link_names)
 
 

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from kvcluster.config.sizes import parse_size
+from kvcluster.config.sizes import format_size, parse_size
 from kvcluster.config.urls import redact, with_scheme
 from kvcluster.errors import ConfigError
 
@@ -25,6 +25,7 @@ DEFAULT_BLOCK_SIZE = 16
 DEFAULT_BOUNDARY_INTERVAL = 8192
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379/0"
 REDIS_URL_VARIABLE = "KVCLUSTER_REDIS_URL"
+MIN_DISK_SIZE = 2 << 20
 
 
 def checked_name(name: str) -> str:
@@ -65,6 +66,18 @@ def _unquoted(value: object) -> object:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
+def _checked_folder(value: object) -> str:
+    """Every node reads it, so it cannot depend on a working directory or a home."""
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not (isinstance(path, str) and os.path.isabs(path) and path.isprintable()):
+        raise ValueError(f"{path!r} is not an absolute path, such as /mnt/nvme/kvcluster")
+    return os.path.normpath(path)
+
+
+def _without_per_second(value: object) -> object:
+    return value.removesuffix("/s") if isinstance(value, str) else value
+
+
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 Count = Annotated[int, BeforeValidator(_not_bool), Field(gt=0)]
 Seconds = Annotated[float, BeforeValidator(_not_bool), Field(gt=0, le=86_400)]
@@ -79,7 +92,19 @@ class _Section(BaseModel):
 class PoolConfig(_Section):
     size: Size = 1 << 30
     host_size: Size | None = None
+    disk_path: Annotated[str, BeforeValidator(_checked_folder)] | None = None
+    disk_size: Size | None = None
+    disk_write_rate: Annotated[Size, BeforeValidator(_without_per_second)] | None = None
     device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_lower_case)] = "auto"
+
+    @model_validator(mode="after")
+    def _disk_is_complete(self) -> Self:
+        for field in ("disk_size", "disk_write_rate"):
+            if self.disk_path is None and getattr(self, field) is not None:
+                raise ValueError(f"{field} is set but disk_path is not")
+        if self.disk_path is not None and (self.disk_size or 0) < MIN_DISK_SIZE:
+            raise ValueError(f"disk_path needs a disk_size of {format_size(MIN_DISK_SIZE)} or more")
+        return self
 
 
 class PlacementConfig(_Section):
@@ -109,11 +134,18 @@ class Timeouts(_Section):
     heartbeat_s: Seconds = 1.0
     start_s: Seconds = 120.0
     invalidate_s: Seconds = 60.0
+    flush_s: Seconds = 30.0
+    disk_wait_s: Seconds = 900.0
 
     @property
     def lapse_s(self) -> float:
         """The silence after which a shard or an engine no longer counts as live."""
         return 5 * self.heartbeat_s
+
+    @property
+    def invalidation_s(self) -> float:
+        """The most that both rounds of an invalidation and its recording on disk can take."""
+        return 2.5 * self.invalidate_s + 2 * self.lapse_s
 
     @model_validator(mode="after")
     def _lease_outlasts_pull(self) -> Self:

@@ -21,9 +21,7 @@ class Control:
         self._is_local = is_local
 
     def invalidate(self, selector: Selector) -> int:
-        timeout_s = (
-            2 * (self._timeouts.invalidate_s + self._timeouts.lapse_s) + self._timeouts.call_s
-        )
+        timeout_s = self._timeouts.invalidation_s + self._timeouts.call_s
         if self._is_local or self._is_on_this_machine():
             with closing(Channel(self._socket)) as channel:
                 return channel.bind(ControlApi, timeout_s).invalidate(selector)
@@ -31,6 +29,12 @@ class Control:
 
         with on_ray.joined_ray():
             return on_ray.invalidate(self._deployment, self._socket, selector, timeout_s)
+
+    def flush(self) -> None:
+        """Only on the supervisor's machine."""
+        timeout_s = self._timeouts.flush_s + 2 * self._timeouts.call_s
+        with closing(Channel(self._socket)) as channel:
+            channel.bind(ControlApi, timeout_s).flush()
 
     def _is_on_this_machine(self) -> bool:
         try:

@@ -67,6 +67,8 @@ def start_local(
             "kvcluster: no redis-server or valkey-server found, so the index is in memory"
         )
     control = Control(config.name, processes.started.control, config.timeouts, is_local=True)
+    if config.pool.disk_path:
+        processes.before_stop.append(control.flush)
     cluster = Cluster(config.name, url, config.timeouts.index_s, control, model, processes.close)
     return cluster, processes
 

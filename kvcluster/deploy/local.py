@@ -3,6 +3,7 @@
 The caller never imports Ray, so its environment and its own Ray connection stay as they are.
 """
 
+import contextlib
 import os
 import secrets
 import select
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -49,6 +50,8 @@ class LocalCluster:
         self.scratch = scratch = Path(tempfile.mkdtemp(prefix="kvcluster-", dir=parent))
         self.ray_variables = _prepare(scratch)
         """What a process needs in its environment to join this Ray cluster."""
+        self.before_stop: list[Callable[[], None]] = []
+        """These are called when it is closed, and when this process exits in order."""
         plan = Plan(
             scratch=str(scratch),
             nodes=nodes,
@@ -62,7 +65,9 @@ class LocalCluster:
         replies, reply_end = os.pipe()
         try:
             keeper = self._spawn_keeper(reply_end)
-            self._stop = weakref.finalize(self, _stop, keeper, scratch, os.getpid())
+            self._stop = weakref.finalize(
+                self, _stop, keeper, scratch, os.getpid(), self.before_stop
+            )
             try:
                 self.started = _await_start(
                     replies, (config.timeouts if config else Timeouts()).start_s
@@ -165,8 +170,16 @@ def _await_start(replies: int, start_s: float) -> Started:
     return outcome.started
 
 
-def _stop(keeper: subprocess.Popen[bytes], scratch: Path, owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # a forked child's exit must not end its parent's cluster
+def _stop(
+    keeper: subprocess.Popen[bytes], scratch: Path, owner_pid: int, first: list[Callable[[], None]]
+) -> None:
+    if os.getpid() != owner_pid:  # a forked child's exit must not end its parent's cluster
+        return
+    try:
+        for call in first:
+            with contextlib.suppress(errors.KVClusterError):  # a broken cluster must stop too
+                call()
+    finally:
         keeper.terminate()
         keeper.wait()
         shutil.rmtree(scratch, ignore_errors=True)  # if it was stopped before it could

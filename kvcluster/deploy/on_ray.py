@@ -22,7 +22,7 @@ from kvcluster.protocol.records import Geometry
 from kvcluster.protocol.version import require_protocol
 from kvcluster.shard.placement import select_nodes
 from kvcluster.store.invalidation import Selector
-from kvcluster_actors.calls import NoSuchActorError, call, find_actor, result
+from kvcluster_actors.calls import NoSuchActorError, call, call_shards, find_actor, result
 from kvcluster_actors.index import IndexActor
 from kvcluster_actors.names import (
     SUPERVISOR_NAME,
@@ -124,7 +124,7 @@ def shard_releases(config: Config) -> list[Release]:
 
 
 def stop(name: str) -> bool:
-    """Ends the actors and removes their index entries. False if there were none."""
+    """Flushes and ends the actors, and removes their index entries. False if there were none."""
     namespace, config, found = namespace_of(name), None, False
     with contextlib.suppress(NoSuchActorError):
         supervisor, found = find_actor(SUPERVISOR_NAME, namespace), True
@@ -132,6 +132,8 @@ def stop(name: str) -> bool:
             config = describe(supervisor, _CALL_S)[0].config
             call(supervisor, time.monotonic() + _CALL_S, "stop")
         ray.kill(supervisor)
+    if config and config.pool.disk_path:
+        call_shards(name, config.timeouts.flush_s + config.timeouts.call_s, "flush")
     shards = []
     for actor_name in shard_actor_names(name):
         with contextlib.suppress(NoSuchActorError):

@@ -1,12 +1,17 @@
 """Everything about a config that can be checked without a cluster."""
 
 from kvcluster.config.schema import Config
+from kvcluster.config.sizes import format_size
+from kvcluster.disk.format import HEADER_BYTES
+from kvcluster.disk.slab import capacity_of
+from kvcluster.errors import PoolError
 from kvcluster.keys.parallel import Rank
 from kvcluster.model.spec import ModelSpec
-from kvcluster.pool.geometry import PoolGeometry
+from kvcluster.pool.geometry import Footprint, PoolGeometry
 from kvcluster.pool.layout import PageLayout
 from kvcluster.protocol.records import Geometry
 from kvcluster.shard.media import host_geometry
+from kvcluster.store.disk.records import stride_of
 
 
 def resolve_model(config: Config) -> ModelSpec | None:
@@ -32,3 +37,9 @@ def require_room(config: Config, layout: PageLayout) -> None:
     PoolGeometry.within(layout, config.pool.size)
     if config.pool.host_size:
         host_geometry(layout, config.pool.host_size)
+    largest = stride_of(max(Footprint.of(layout.specs, layout.block_size).page_bytes))
+    if config.pool.disk_size and capacity_of(config.pool.disk_size) < largest:
+        raise PoolError(
+            f"pool.disk_size: {format_size(config.pool.disk_size)} has no room for a page of "
+            f"{format_size(largest)} beside the header of {format_size(HEADER_BYTES)}"
+        )

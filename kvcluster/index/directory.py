@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvcluster.index.interface import Entry, Index, Registry
+from kvcluster.index.interface import Entry, Index, Registry, disk_of
 from kvcluster.keys.namespace import Namespace
 from kvcluster.protocol.records import RankRecord, ShardRecord
+from kvcluster.routing.speeds import disk_link
 from kvcluster.store.profiles import Profile
 
 
@@ -31,6 +32,8 @@ class Members:
         ordered = sorted(shards, key=lambda shard: (shard.placement.node, shard.placement.slot))
         self.shards = {shard.incarnation: shard for shard in ordered}
         self.link_names = {shard.incarnation: shard.link_name for shard in ordered}
+        """By holder."""
+        self.link_names |= {disk_of(s.incarnation): disk_link(s.link_name) for s in ordered}
         self.geometry = next((shard.geometry for shard in ordered if shard.geometry), None)
         self.workers = _workers(ordered)
         self.worker_profiles = list(dict.fromkeys(each.profile for each in self.workers.values()))

@@ -25,10 +25,16 @@ class TierKind(IntEnum):
     CPU_POOL = 1
     HOST = 2
     """The host tier under a pool of either kind."""
+    DISK = 3
 
     @property
     def label(self) -> str:
-        return "gpu" if self is TierKind.GPU_POOL else "host"
+        return ("gpu", "host", "host", "disk")[self]
+
+
+def disk_of(incarnation: bytes) -> bytes:
+    """A shard's disk is a holder of its own, since it is read at another speed than its memory."""
+    return incarnation + b"/disk"
 
 
 class Entry(NamedTuple):
@@ -38,6 +44,10 @@ class Entry(NamedTuple):
     slice_tag: bytes
     """Names the layer group and the slice."""
     tier: TierKind
+
+    @property
+    def holder(self) -> bytes:
+        return disk_of(self.incarnation) if self.tier is TierKind.DISK else self.incarnation
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,3 +10,6 @@ class ControlApi(Protocol):
 
     def invalidate(self, selector: Selector) -> int:
         """Returns, with the number of pages dropped, once no shard can serve a matching page."""
+
+    def flush(self) -> None:
+        """Has every shard write to its disk what is only in its memory, within `flush_s`."""

@@ -5,9 +5,12 @@ from typing import Any, Protocol
 
 from kvcluster.protocol.commands import Pin
 from kvcluster.protocol.records import ShardRecord
+from kvcluster.store.records import Location
 from kvcluster.store.spilling import Spill
 
 TICKET_BYTES = 16
+DISK_RANGE_BYTES = 8 << 20
+"""The most that a range takes on disk, unless it is one page."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class PeerApi(Protocol):
         `wanted` are positions in `keys`, the whole chain so far. Without `is_use` the pages stay
         as cold as they were.
         """
+
+    def stage(self, ticket: bytes, pages: list[int]) -> list[Location] | None:
+        """Reads one range of a ticket's pages from disk into memory, and returns their places
+        there, for a transport to read. None means that there is no room yet: ask again."""
 
     def end_read(self, ticket: bytes) -> None:
         """Ends a lease whose remaining pages will not be read."""

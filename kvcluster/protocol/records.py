@@ -1,6 +1,7 @@
 """What a shard says about itself in the registry."""
 
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import msgspec
 import xxhash
@@ -24,6 +25,8 @@ class Placement:
     """The shard's number on its node."""
     gpu: str | None
     """A UUID, or None for a shared-memory shard."""
+    is_local: bool = False
+    """Its node is one of local mode's, which share a machine and keep their numbers."""
 
     @property
     def name(self) -> str:
@@ -32,6 +35,11 @@ class Placement:
     @property
     def actor_name(self) -> str:
         return f"{self.name}.{self.node_id[:8]}"
+
+    @property
+    def disk_folder(self) -> str:
+        """It is the same under a new Ray cluster, where a node's id and number are not."""
+        return f"node{self.node}-shard{self.slot}" if self.is_local else f"shard{self.slot}"
 
     def socket(self, deployment: str) -> str:
         return f"kvcluster/{deployment}/{self.actor_name}"
@@ -62,13 +70,26 @@ class RankRecord:
 
 
 @dataclass(frozen=True, kw_only=True)
-class HostTierStats:
+class TierStats:
     pool_bytes: int
     used_bytes: int
     pages: int
     leases: int
     sub_pools: dict[str, int]
     models: dict[str, int] = field(default_factory=dict)
+
+
+DiskState = Literal["opening", "waiting", "scanning", "ready", "failed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiskTierStats(TierStats):
+    path: str
+    state: DiskState
+    failure: str | None
+    """Why it does not serve, or else its latest error of the last minute."""
+    queued_pages: int
+    """Saved, and not yet written."""
 
 
 @dataclass(frozen=True)
@@ -91,10 +112,11 @@ class ShardStats:
     models: dict[str, int] = field(default_factory=dict)
     """The same, by model."""
     tenants: dict[str, TenantStats] = field(default_factory=dict)
-    host: HostTierStats | None = None
+    host: TierStats | None = None
+    disk: DiskTierStats | None = None
     pinned_bytes: int = 0
     link_bytes_per_s: dict[str, float] = field(default_factory=dict)
-    """Measured on pulls, by the node that they came from."""
+    """Measured on pulls and on reads from disks, by the name of the link."""
     prefill_tokens_per_s: dict[str, float] = field(default_factory=dict)
     """By worker."""
     refused_workers: dict[str, str] = field(default_factory=dict)

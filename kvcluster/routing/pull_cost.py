@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from kvcluster.routing.speeds import Speeds
+from kvcluster.routing.speeds import OWN_DISK, assumed_speed
 
 MIN_TIMED_BYTES = 1 << 20
 """A smaller pull shows mostly fixed costs, so it is neither timed nor ever declined."""
@@ -15,7 +15,7 @@ _LEASE_S = 0.002  # the Ray call that comes before each transfer, and is not tim
 
 
 class Missing(NamedTuple):
-    """Pages of one slice that none of the worker's shards has."""
+    """Pages of one slice that none of the worker's shards has in memory."""
 
     slice_tag: bytes
     num_bytes: int
@@ -28,6 +28,8 @@ class Puller(NamedTuple):
     slice_tags: Container[bytes]
     link_speeds: Mapping[str, float]
     """What its shard has measured, in bytes a second by link."""
+    own_disk: bytes = b""
+    """The holder that is its shard's disk."""
 
 
 class PullCost(NamedTuple):
@@ -48,8 +50,9 @@ def _cost_for(rank: Puller, missing: Sequence[Missing], links: Mapping[bytes, st
     for tag, num_bytes, holders in missing:
         if tag in rank.slice_tags:
             by_holders[holders] += num_bytes
-    seconds, default = 0.0, Speeds().link_bytes_per_s
+    seconds = 0.0
     for holders, num_bytes in by_holders.items():
-        speeds = (rank.link_speeds.get(links[each], default) for each in holders if each in links)
-        seconds += _LEASE_S + num_bytes / max(speeds, default=default)
+        names = [OWN_DISK if each == rank.own_disk else links.get(each, "") for each in holders]
+        speed = max(rank.link_speeds.get(name) or assumed_speed(name) for name in names or [""])
+        seconds += _LEASE_S + num_bytes / speed
     return PullCost(seconds, by_holders.total())

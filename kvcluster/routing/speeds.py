@@ -19,6 +19,21 @@ class Speeds:
     host_bytes_per_s: float = 25e9
 
 
+OWN_DISK = "disk"
+"""The name of a shard's link to its own disk. Other links go by the node at their far end."""
+
+
+def disk_link(node_link: str) -> str:
+    return f"{node_link}-{OWN_DISK}"
+
+
+def assumed_speed(link: str) -> float:
+    """Stands in until a link is measured. A disk is taken for a modest NVMe drive."""
+    if link.endswith(OWN_DISK):
+        return 2e9 if link == OWN_DISK else 1.5e9
+    return Speeds().link_bytes_per_s
+
+
 def should_pull(num_tokens: int, num_bytes: float, speeds: Speeds) -> bool:
     """Whether fetching `num_bytes` from a peer beats computing the `num_tokens` they stand for."""
     return num_bytes / speeds.link_bytes_per_s < num_tokens / speeds.prefill_tokens_per_s

@@ -1,6 +1,7 @@
 """Carries out a scheduler's commands."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvcluster.metrics.counters import Counters
@@ -25,6 +26,8 @@ class CommandService:
     drainer: Drainer
     departures: Departures
     counters: Counters
+    flush: Callable[[], None]
+    """Writes to disk what is only in memory."""
 
     def carry_out(self, command: Command) -> Answer:
         contents = self.contents
@@ -40,7 +43,10 @@ class CommandService:
             return Answer(self.incarnation)
         contents.is_draining = isinstance(command, Drain)
         self.publisher.sync(wait=True, record_changed=True)
-        moved, left = self.drainer.drain(command.leaving) if isinstance(command, Drain) else (0, 0)
+        if not isinstance(command, Drain):
+            return Answer(self.incarnation)
+        moved, left = self.drainer.drain(command.leaving)
+        self.flush()
         self.counters.add("drained_bytes", moved)
         return Answer(self.incarnation, moved_bytes=moved, left_bytes=left)
 

@@ -30,10 +30,13 @@ class Contents:
         self.is_draining = False
         self.listeners: list[Callable[[list[Event]], object]] = []
         """Each hears the store's events in order, under the lock."""
+        self.on_filled: list[Callable[[], None]] = []
         self._fences = fences or Fences(time.monotonic)
         self.admits = self._fences.admit
         policy = make_policy(cache.eviction, time.monotonic)
-        self._store = TieredStore(media.allocators(), time.monotonic, policy, cache.tenant_share)
+        self._store = TieredStore(
+            media.allocators(), time.monotonic, policy, cache.tenant_share, media.disk_bytes
+        )
         self.pins = Pins(self._store, time.monotonic)
         self._lock = threading.RLock()
         self._outlets: dict[int, Outlet] = {}
@@ -53,7 +56,9 @@ class Contents:
         return outlet
 
     def note_filled(self, first_tier: int = 0) -> None:
-        """There may now be pages to offload or to spill, in this tier or a lower one."""
+        """There may now be pages to offload, spill or write, in this tier or a lower one."""
+        for wake in self.on_filled:
+            wake()
         for tier, outlet in self._outlets.items():
             if tier >= first_tier:
                 outlet.wake()

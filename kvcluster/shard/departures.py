@@ -27,7 +27,7 @@ class Departures:
 
     def __init__(self) -> None:
         # Apart, so that one large invalidation does not push every eviction out.
-        self._by_cause = {"evicted": _Ring(), "invalidated": _Ring()}
+        self._by_cause = {"evicted": _Ring(), "invalidated": _Ring(), "damaged": _Ring()}
 
     def hear(self, events: Iterable[Event]) -> None:
         for event in events:

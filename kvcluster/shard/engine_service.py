@@ -31,7 +31,7 @@ from kvcluster.shard.stream import Stream
 from kvcluster.shard.tenants import TenantHits
 from kvcluster.store.leases import LeaseId
 from kvcluster.store.load_plan import ranges_of
-from kvcluster.store.records import Reservation
+from kvcluster.store.records import DISK, Reservation
 from kvcluster.store.tiered_store import TieredStore
 
 _EXIT_GRACE_S = 1.0  # a dying process's socket may close before its last kernel ends
@@ -80,7 +80,7 @@ class EngineService:
         self._admission.admit(attachment)
         self._roster.add(session, attachment)
         self._publisher.sync(wait=True, record_changed=True)
-        return list(self._contents.media)
+        return [number for number in list(self._contents.media) if number < DISK]
 
     def detach(self, session: bytes) -> None:
         if self._roster.remove(session):

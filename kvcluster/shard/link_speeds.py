@@ -3,9 +3,8 @@
 import time
 from collections.abc import Container
 
-from kvcluster.protocol.records import ShardRecord
 from kvcluster.routing.pull_cost import MIN_TIMED_BYTES
-from kvcluster.routing.speeds import SpeedEstimator, Speeds
+from kvcluster.routing.speeds import SpeedEstimator, assumed_speed
 
 
 class MeasuredSpeeds:
@@ -14,15 +13,14 @@ class MeasuredSpeeds:
         """Tokens a second, by worker."""
         self._links: dict[str, SpeedEstimator] = {}
 
-    def link(self, owner: ShardRecord) -> SpeedEstimator:
-        name = owner.link_name
+    def link(self, name: str) -> SpeedEstimator:
         return self._links.get(name) or self._links.setdefault(
-            name, SpeedEstimator(Speeds().link_bytes_per_s, time.monotonic)
+            name, SpeedEstimator(assumed_speed(name), time.monotonic)
         )
 
-    def observe(self, owner: ShardRecord, num_bytes: int, seconds: float) -> None:
+    def observe(self, link: str, num_bytes: int, seconds: float) -> None:
         if num_bytes >= MIN_TIMED_BYTES:
-            self.link(owner).observe(num_bytes, seconds)
+            self.link(link).observe(num_bytes, seconds)
 
     def keep_only(self, workers: Container[str]) -> None:
         self.prefill = {name: each for name, each in list(self.prefill.items()) if name in workers}

@@ -214,9 +214,8 @@ class Loader:
     def _confirm(self, search: Search, step: Confirm, deadline: float) -> None:
         with search.asking(step.holder, deadline):
             keys = search.plan.keys_of(step.pages)
-            search.plan.answered(
-                step, self._remotes.has(search.shards[step.holder], keys, deadline)
-            )
+            owner = search.holders[step.holder].shard
+            search.plan.answered(step, self._remotes.has(owner, keys, deadline))
 
     def _fetch(self, load: _Load, step: Fetch) -> None:
         """Pulls the pages that the store will keep. The rest stay leased for the stream."""
@@ -231,7 +230,9 @@ class Loader:
                     return  # the other pull may have brought them
             granted = load.search.begin_read(step, load.boundary, load.deadline)
             try:
-                rest = self._keep(load, granted) if leads else granted
+                # A load streams what is on disk, so that its copy overlaps the read.
+                streams = granted.read.holder.is_disk and load.prefetch_tier is None
+                rest = self._keep(load, granted) if leads and not streams else granted
             except BaseException:
                 granted.read.close()
                 raise
@@ -244,8 +245,8 @@ class Loader:
     def _next_piece(self, load: _Load, step: Fetch) -> Fetch:
         """A prefetch can be as large as a host tier. So it goes in pieces that each take a small
         part of a deadline of their own, and loads can use a piece as soon as it has landed."""
-        pull_s, owner = self._timeouts.pull_s, load.search.shards[step.holder]
-        num_bytes = min(_PREFETCH_BYTES, self._remotes.speeds.link(owner).value * pull_s / 8)
+        pull_s, holder = self._timeouts.pull_s, load.search.holders[step.holder]
+        num_bytes = min(_PREFETCH_BYTES, self._remotes.speed_of(holder) * pull_s / 8)
         sizes = load.search.reader.profile.sizes_of(load.search.plan.keys_of(step.pages))
         count = max(int(np.searchsorted(np.cumsum(sizes), num_bytes, "right")), 1)
         load.deadline = time.monotonic() + pull_s
@@ -275,7 +276,7 @@ class Loader:
         load.pulled_bytes += moved.bytes_by_path
         for transport, num_bytes in moved.bytes_by_path.items():
             self._remotes.counters.add(f"pulled_bytes.{transport}", num_bytes)
-        if moved.keys:
+        if moved.keys and not read.holder.is_disk:
             owner = read.owner
             self._remotes.peers.notify(owner, lambda peer: peer.kept(owner.incarnation, moved.keys))
         return granted.part(np.flatnonzero(~np.isin(granted.positions, moved.positions)))

@@ -1,4 +1,4 @@
-"""A shard's memory: its pool, its host tier and its windows."""
+"""A shard's memory: its pool, its host tier, its windows and its disk's stages."""
 
 import threading
 from collections import defaultdict
@@ -7,6 +7,7 @@ from functools import partial
 
 from kvcluster.config.schema import Config
 from kvcluster.copy.between import copy_between
+from kvcluster.disk.slab import capacity_of
 from kvcluster.errors import PoolError
 from kvcluster.memory.device import DeviceMemory, free_bytes_on, ordinal_of, require_fit
 from kvcluster.memory.host import HostMemory
@@ -17,12 +18,14 @@ from kvcluster.pool.allocator import Allocator, PageMove
 from kvcluster.pool.geometry import PoolGeometry
 from kvcluster.pool.layout import PageLayout
 from kvcluster.protocol.engine import WINDOW
+from kvcluster.protocol.peer import DISK_RANGE_BYTES
 from kvcluster.shard.window import Window, window_shape
-from kvcluster.store.records import POOL
+from kvcluster.store.records import DISK, POOL
 from kvcluster.transport.nccl.cupy_fabric import LINK_BYTES
 from kvcluster.transport.nccl.ring import HALF_BYTES
 
 HOST = 1
+STAGE_SLOTS = 12
 
 
 def gpu_transfer_bytes(config: Config) -> int:
@@ -40,7 +43,7 @@ def host_geometry(layout: PageLayout, num_bytes: int) -> PoolGeometry:
 
 
 class Media(dict[int, Shareable]):
-    """By tier, and from `WINDOW` down once the pages' sizes are known."""
+    """By tier. Windows count down from `WINDOW` and stages up from `DISK`, once they are needed."""
 
     def __init__(self, config: Config, gpu: str | None) -> None:
         """Allocates the tiers. Raises `PoolError` if one does not fit."""
@@ -57,7 +60,9 @@ class Media(dict[int, Shareable]):
             if ordinal is not None:
                 page_lock(host, ordinal)
         self.num_tiers = len(self)
+        self.disk_bytes = capacity_of(config.pool.disk_size) if config.pool.disk_size else 0
         self.windows: list[Window] = []
+        self._stages: list[Window] = []
         self._growing = threading.Lock()
 
     def allocators(self) -> list[Allocator]:
@@ -85,6 +90,19 @@ class Media(dict[int, Shareable]):
                 self[number] = DeviceMemory.allocate(num_slots * slot_bytes, self.ordinal)
             self.windows.append(Window(self[number], slot_bytes, number))
             return self.windows[-1]
+
+    def stage_for(self, stride: int) -> Window:
+        """As `window_for`, for the host memory into which pages of that stride are read."""
+        with self._growing:
+            if fitting := [each for each in self._stages if stride <= each.slot_bytes]:
+                return fitting[0]
+            least = 2 * self._stages[-1].slot_bytes if self._stages else DISK_RANGE_BYTES
+            slot_bytes = min(max(stride, least), self.disk_bytes)
+            num_slots = min(max(STAGE_SLOTS * DISK_RANGE_BYTES // slot_bytes, 2), STAGE_SLOTS)
+            number = DISK + 1 + len(self._stages)
+            self[number] = HostMemory.allocate(num_slots * slot_bytes, "a stage for the disk")
+            self._stages.append(Window(self[number], slot_bytes, number))
+            return self._stages[-1]
 
 
 def _compact(medium: Medium, moves: Sequence[PageMove]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from kvcluster.config.sizes import format_size
 from kvcluster.metrics import catalogue
 from kvcluster.metrics.catalogue import Metric, Series
-from kvcluster.protocol.records import HostTierStats, RankRecord, ShardStats
+from kvcluster.protocol.records import RankRecord, ShardStats, TierStats
 from kvcluster.shard.tenants import ExportedTenants, Tenants
 
 _MAX_NAMED_RANKS = 4
@@ -14,6 +14,7 @@ _RENAMED: dict[str, Series] = {
     "promoted_bytes": (catalogue.PULLED_BYTES, ("host",)),
     "evictions": (catalogue.EVICTIONS, ("pool",)),
     "host_evictions": (catalogue.EVICTIONS, ("host",)),
+    "disk_evictions": (catalogue.EVICTIONS, ("disk",)),
     "expired_leases": (catalogue.EXPIRED_LEASES, ()),
     "stale_hints": (catalogue.STALE_ANSWERS, ()),
     "index_failures": (catalogue.INDEX_FAILURES, ()),
@@ -71,8 +72,10 @@ def status_line(stats: ShardStats, values: Mapping[Series, int]) -> str:
     )
 
 
-def _tiers(stats: ShardStats) -> dict[str, ShardStats | HostTierStats]:
-    return {"pool": stats, "host": stats.host} if stats.host else {"pool": stats}
+def _tiers(stats: ShardStats) -> dict[str, ShardStats | TierStats]:
+    tiers: dict[str, ShardStats | TierStats | None]
+    tiers = {"pool": stats, "host": stats.host, "disk": stats.disk}
+    return {name: tier for name, tier in tiers.items() if tier}
 
 
 def _series(counter: str) -> Series:

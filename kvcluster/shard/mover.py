@@ -4,6 +4,7 @@ Pulls, spills, drains, offloads and prefetches differ only in their source and t
 """
 
 import itertools
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
@@ -26,11 +27,19 @@ Kind = TypeVar("Kind", bound=Hashable)
 
 
 class Path(NamedTuple):
-    """How pages will travel. The fields are those of a `Transport`."""
+    """How pages will travel. The first fields are those of a `Transport`."""
 
     name: str
     range_bytes: int
     concurrency: int
+    alignment: int = 1
+    """A page counts as the next multiple of this."""
+
+    def cut(self, positions: list[int], page_bytes: int, room: float = math.inf) -> list[list[int]]:
+        """Returns ranges that suit it, each of which fits so much room."""
+        aligned = -(-page_bytes // self.alignment) * self.alignment
+        step = max(int(min(self.range_bytes / aligned, room / page_bytes, MAX_RANGE_PAGES)), 1)
+        return [positions[start : start + step] for start in range(0, len(positions), step)]
 
 
 class Source(Protocol):
@@ -136,7 +145,7 @@ class Mover:
             medium = contents.media[target]
             path = source.path(tier or 0, medium)
             concurrency = max(concurrency, path.concurrency)
-            for some in cut(positions, path.range_bytes // size):
+            for some in path.cut(positions, size):
                 ranges.append((some, Slots(medium, [places[at].offset for at in some], size)))
         return _read_all(source, ranges, min(concurrency, len(ranges)), deadline)
 
@@ -146,11 +155,6 @@ def grouped(positions: Iterable[int], kinds: Iterable[Kind]) -> dict[Kind, list[
     for position, kind in zip(positions, kinds, strict=True):
         groups[kind].append(position)
     return groups
-
-
-def cut(positions: list[int], pages_per_range: int) -> list[list[int]]:
-    step = max(min(pages_per_range, MAX_RANGE_PAGES), 1)
-    return [positions[start : start + step] for start in range(0, len(positions), step)]
 
 
 def _read_all(

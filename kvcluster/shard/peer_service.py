@@ -13,6 +13,7 @@ from kvcluster.shard.pull_policy import Agreements
 from kvcluster.shard.read_leases import ReadLeases
 from kvcluster.shard.spiller import Spiller
 from kvcluster.shard.transports import Transports
+from kvcluster.store.records import Location
 from kvcluster.store.spilling import Spill
 
 
@@ -31,13 +32,16 @@ class PeerService:
     def has(self, incarnation: bytes, keys: list[bytes]) -> list[bool]:
         self._require(incarnation)
         with self.contents as store:
-            return store.has(keys)
+            return store.has_anywhere(keys)
 
     def begin_read(
         self, incarnation: bytes, keys: list[bytes], wanted: list[int], is_use: bool
     ) -> ReadGrant:
         self._require(incarnation)
         return self.leases.begin(keys, wanted, is_use)
+
+    def stage(self, ticket: bytes, pages: list[int]) -> list[Location] | None:
+        return self.leases.stage(ticket, pages)
 
     def end_read(self, ticket: bytes) -> None:
         self.leases.end(ticket)

@@ -54,6 +54,8 @@ def number_nodes(nodes: Sequence[Node], actor_names: Iterable[str]) -> dict[str,
 
 
 def place(node: Node, number: int, gpus: Sequence[str | None]) -> list[Placement]:
+    is_local = LOCAL_NODE_LABEL in node.labels
     return [
-        Placement(node=number, node_id=node.id, slot=slot, gpu=gpu) for slot, gpu in enumerate(gpus)
+        Placement(node=number, node_id=node.id, slot=slot, gpu=gpu, is_local=is_local)
+        for slot, gpu in enumerate(gpus)
     ]

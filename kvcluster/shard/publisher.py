@@ -16,7 +16,9 @@ from kvcluster.metrics.counters import Counters
 from kvcluster.protocol.records import ShardRecord
 from kvcluster.shard.backlog import Backlog
 from kvcluster.shard.contents import Contents
-from kvcluster.store.records import Event, Stored
+from kvcluster.shard.media import HOST
+from kvcluster.store.disk.records import Record
+from kvcluster.store.records import DISK, POOL, Event, Stored
 
 logger = logging.getLogger(__name__)
 
@@ -44,10 +46,14 @@ class Publisher:
         self._counters = counters
         record = describe()
         self._name, self._incarnation = record.name, record.incarnation
-        tiers = (TierKind.GPU_POOL if record.placement.gpu else TierKind.CPU_POOL, TierKind.HOST)
+        pool = TierKind.GPU_POOL if record.placement.gpu else TierKind.CPU_POOL
+        self._kinds = {DISK: TierKind.DISK, POOL: pool, HOST: TierKind.HOST}
         self._applied = 0
-        self._unsent: dict[TierKind, Backlog] = {tier: Backlog() for tier in tiers}
+        self._unsent: dict[TierKind, Backlog] = {kind: Backlog() for kind in self._kinds.values()}
         self._batch: Batch | None = None  # sent again until the index has acknowledged it
+        self._unlisted: list[Record] = []
+        """After a rebuild, the disk's records that are still to be listed. Their keys would take
+        more memory all at once than the disk tier does."""
         self._events: deque[Event] = deque()
         contents.listeners.append(self._events.extend)
         self._changed = threading.Condition()
@@ -148,7 +154,7 @@ class Publisher:
 
     def _next_batch(self, only_removals: bool) -> Batch | None:
         """Additions go first, since writers wait for them. The host tier's lead, so that an
-        offloaded page is listed there before it leaves the pool."""
+        offloaded page is listed there before it leaves the pool. The disk's come last."""
         self._collect()
         tiers = list(reversed(self._unsent.items()))
         adding = [] if only_removals else [each for each in tiers if each[1].added]
@@ -159,10 +165,20 @@ class Publisher:
         return None
 
     def _collect(self) -> None:
-        backlogs = list(self._unsent.values())
+        on_disk = self._unsent[TierKind.DISK]
+        if self._unlisted and len(on_disk.added) < _BATCH_KEYS:
+            with self._contents:  # so that a record's removal cannot overtake this
+                self._note_events()
+                while self._unlisted and len(on_disk.added) < _BATCH_KEYS:
+                    if (record := self._unlisted.pop()).state == "readable":
+                        on_disk.note(record.keys(), is_stored=True)
+        self._note_events()
+
+    def _note_events(self) -> None:
         while self._events:
             event = self._events.popleft()
-            backlogs[event.tier].note(event.keys, is_stored=isinstance(event, Stored))
+            backlog = self._unsent[self._kinds[event.tier]]
+            backlog.note(event.keys, is_stored=isinstance(event, Stored))
 
     def _release_writers(self, asked: int) -> None:
         """Lets them go before a long list of evictions, which are only stale hints until sent."""
@@ -176,9 +192,10 @@ class Publisher:
     def _collect_everything(self) -> None:
         with self._contents as store:
             self._events.clear()
-            stored = [store.keys_in(tier) for tier in range(store.num_tiers)]
-        for kind, keys in zip(self._unsent, stored, strict=False):
-            self._unsent[kind] = Backlog(keys)
+            stored = {tier: store.keys_in(tier) for tier in range(store.num_tiers)}
+            self._unlisted = store.disk.records()
+        for tier, kind in self._kinds.items():
+            self._unsent[kind] = Backlog(stored.get(tier, ()))
 
     def _set_failure(self, failure: str | None) -> None:
         if failure and not self.failure:

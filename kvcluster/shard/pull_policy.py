@@ -10,12 +10,13 @@ import numpy as np
 from kvcluster.config.schema import Config
 from kvcluster.errors import DeviceStuckError, KVClusterError, PoolError, TransferError
 from kvcluster.index.directory import Directory, Members
+from kvcluster.index.interface import disk_of
 from kvcluster.memory.medium import Slots
 from kvcluster.protocol.records import RankRecord, ShardRecord
 from kvcluster.routing.pull_cost import MIN_TIMED_BYTES, Missing, PullCost, Puller, pull_cost
 from kvcluster.routing.speeds import Speeds, should_pull
 from kvcluster.shard.contents import Contents
-from kvcluster.shard.mover import cut, grouped
+from kvcluster.shard.mover import grouped
 from kvcluster.shard.remote_read import RemoteRead, Remotes
 from kvcluster.shard.search import Search
 from kvcluster.store.load_plan import PageNumbers
@@ -73,7 +74,7 @@ class PullPolicy:
         self._remotes = remotes
 
     def apply(self, search: Search, *, is_agreed: bool, with_ranks: bool) -> int:
-        """Keeps the search to the worker's own shards if computing is sooner, and returns the
+        """Keeps the search to the worker's own memory if computing is sooner, and returns the
         blocks so given up. `with_ranks` is for a choice that each rank makes on its own shard."""
         plan, mode = search.plan, self._mode
         if mode == "always" or (is_agreed and mode == "auto") or not plan.has_holders():
@@ -88,7 +89,8 @@ class PullPolicy:
             if not prefill or self._pulls(search, members, ranks, prefill, with_ranks):
                 return 0
         hoped = plan.hit()
-        plan.keep_to({shard for shard, _ in ranks})
+        own = {shard for shard, _ in ranks}
+        plan.keep_to(own | set(map(disk_of, own)) if mode == "never" else own)
         if num_blocks := hoped - plan.hit():
             self._remotes.counters.add("declined_pulls")
         return num_blocks
@@ -132,17 +134,18 @@ class PullPolicy:
             Puller(
                 search.reader.own_tags_of(rank),
                 fresh if shard == self._incarnation else members.shards[shard].link_speeds,
+                disk_of(shard),
             )
             for shard, rank in ranks
         )
-        links = {holder: shard.link_name for holder, shard in search.shards.items()}
+        links = {name: self._remotes.link_to(holder) for name, holder in search.holders.items()}
         return pull_cost(missing, pullers, links)
 
     def _probe_links(self, search: Search, remote: _ByHolders) -> None:
         """An unused link is not measured, so this times some pages over it, off the load's path."""
         for holder in set().union(*remote):
-            owner = search.shards[holder]
-            link = self._remotes.speeds.link(owner)
+            owner = search.holders[holder].shard
+            link = self._remotes.speeds.link(self._remotes.link_to(search.holders[holder]))
             if link.claim_probe():
                 listed = [pages for holders, pages in remote.items() if holder in holders]
                 keys = search.plan.keys_of(np.sort(np.concatenate(listed)))
@@ -168,8 +171,9 @@ class PullPolicy:
         kinds = ((read.tier_of(at), sizes[at]) for at in read.granted)
         slot, is_stuck = window.acquire(read), False
         try:
-            for (_, size), positions in grouped(read.granted, kinds).items():
-                for some in cut(positions, window.slot_bytes // size):
+            for (tier, size), positions in grouped(read.granted, kinds).items():
+                path = read.path(tier or 0, window.medium)
+                for some in path.cut(positions, size, window.slot_bytes):
                     read.read(some, Slots.packed(window.medium, slot, len(some), size), deadline)
         except DeviceStuckError:
             is_stuck = True

@@ -1,4 +1,7 @@
-"""The reader's side of a read from another shard, which keeps the pages leased meanwhile."""
+"""The reader's side of a read from a holder, which keeps the pages leased meanwhile.
+
+This shard's own disk is such a holder too, and its ranges take the mapped transport.
+"""
 
 import contextlib
 import threading
@@ -6,28 +9,52 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvcluster.errors import KVClusterError, TransferError
 from kvcluster.memory.medium import Medium, Slots
 from kvcluster.metrics.counters import Counters
-from kvcluster.protocol.peer import ReadGrant
+from kvcluster.protocol.peer import DISK_RANGE_BYTES, PeerApi, ReadGrant
 from kvcluster.protocol.records import ShardRecord
+from kvcluster.routing.speeds import OWN_DISK, disk_link
 from kvcluster.shard.link_speeds import MeasuredSpeeds
 from kvcluster.shard.mover import Path
 from kvcluster.shard.peers import Peers
 from kvcluster.shard.transports import Transports
+from kvcluster.store.disk.records import ALIGNMENT
+from kvcluster.store.records import DISK
 from kvcluster.transport.interface import Transfer
+
+_DISK_CONCURRENCY = 4
+
+
+class Holder(NamedTuple):
+    """A shard's memory, or its disk."""
+
+    shard: ShardRecord
+    is_disk: bool = False
 
 
 @dataclass(frozen=True)
 class Remotes:
-    """Begins reads from other shards."""
+    """Begins reads from holders."""
 
+    own: bytes
+    """This shard's incarnation."""
     peers: Peers
     transports: Transports
     speeds: MeasuredSpeeds
     counters: Counters
     pull_s: float
+
+    def link_to(self, holder: Holder) -> str:
+        if not holder.is_disk:
+            return holder.shard.link_name
+        is_own = holder.shard.incarnation == self.own
+        return OWN_DISK if is_own else disk_link(holder.shard.link_name)
+
+    def speed_of(self, holder: Holder) -> float:
+        return self.speeds.link(self.link_to(holder)).value
 
     def has(self, owner: ShardRecord, keys: list[bytes], deadline: float) -> list[bool]:
         with self.peers.attempt(owner):
@@ -50,7 +77,7 @@ class Remotes:
 
 
 class RemoteRead:
-    """A `Source` on another shard. Several threads may read it at once. Always close it."""
+    """A `Source` at a holder. Several threads may read it at once. Always close it."""
 
     def __init__(
         self, remotes: Remotes, owner: ShardRecord, keys: list[bytes], grant: ReadGrant
@@ -60,6 +87,9 @@ class RemoteRead:
         self.granted = [position for position, tier in enumerate(grant.tiers) if tier is not None]
         """The positions of the pages that the owner has."""
         self.tier_of = grant.tiers.__getitem__
+        self.holder = Holder(owner, DISK in grant.tiers)
+        """By where the pages are now, which may not be what the index said."""
+        self._link = remotes.link_to(self.holder)
         self._remotes = remotes
         self._grant = grant
         self._lock = threading.Lock()
@@ -77,17 +107,19 @@ class RemoteRead:
             first = next(transports.joining(self.owner, peer, tier, destination))
         except KVClusterError:  # the owner has gone, which the first read will count
             first = transports.tcp
+        if tier == DISK:  # several ranges at once, so that the disk reads while others travel
+            return Path(self._label(first.name), DISK_RANGE_BYTES, _DISK_CONCURRENCY, ALIGNMENT)
         return Path(first.name, first.range_bytes, first.concurrency)
 
     def read(self, positions: list[int], destination: Slots, deadline: float) -> str:
         remotes, num_bytes = self._remotes, destination.num_bytes
         try:
             with self._timing(), remotes.peers.attempt(self.owner, is_promised=True):
-                name = self._read(positions, destination, deadline)
+                name = self._label(self._read(positions, destination, deadline))
         except TransferError as error:
             if error.reason == "timeout":  # so the link is at most this fast
                 read_bytes = self._bytes_by_transport.total()
-                remotes.speeds.observe(self.owner, read_bytes + num_bytes, remotes.pull_s)
+                remotes.speeds.observe(self._link, read_bytes + num_bytes, remotes.pull_s)
                 self._bytes_by_transport.clear()
             raise
         with self._lock:
@@ -106,19 +138,23 @@ class RemoteRead:
         if num_unread > 0:  # if this is lost, the lease expires
             remotes.peers.notify(self.owner, lambda peer: peer.end_read(ticket))
         if moved:
-            remotes.speeds.observe(self.owner, moved.total(), busy_s)
+            remotes.speeds.observe(self._link, moved.total(), busy_s)
             remotes.counters.time(moved.most_common(1)[0][0], busy_s)
 
     def _read(self, positions: list[int], destination: Slots, deadline: float) -> str:
-        remotes = self._remotes
+        remotes, tier = self._remotes, self.tier_of(positions[0]) or 0
+        peer = remotes.peers.find(self.owner, deadline)
+        offsets = [self._grant.offsets[position] for position in positions]
+        if tier == DISK:
+            tier, offsets = self._stage(peer, positions, deadline)
         transfer = Transfer(
             owner=self.owner,
-            peer=remotes.peers.find(self.owner, deadline),
+            peer=peer,
             ticket=self._grant.ticket,
             pages=positions,
             keys=[self.keys[position] for position in positions],
-            tier=self.tier_of(positions[0]) or 0,
-            offsets=[self._grant.offsets[position] for position in positions],
+            tier=tier,
+            offsets=offsets,
             destination=destination,
             deadline=deadline,
         )
@@ -132,6 +168,16 @@ class RemoteRead:
                     raise
                 remotes.counters.add("failed_pulls.nccl")  # the link is gone, so TCP is next
         raise TransferError("no transport could read the pages")
+
+    def _stage(self, peer: PeerApi, positions: list[int], deadline: float) -> tuple[int, list[int]]:
+        """Has the owner read its disk first, so that no transport waits for one."""
+        while not (places := peer.stage(self._grant.ticket, positions)):
+            if time.monotonic() > deadline:
+                raise TransferError("the owner's disk stayed busy with other reads", "disk")
+        return places[0].tier, [place.offset for place in places]
+
+    def _label(self, transport: str) -> str:
+        return OWN_DISK if self._link == OWN_DISK else transport
 
     @contextlib.contextmanager
     def _timing(self) -> Iterator[None]:

@@ -10,10 +10,11 @@ from xxhash import xxh3_64_intdigest
 
 from kvcluster.errors import KVClusterError, TransferError
 from kvcluster.index.directory import Directory
+from kvcluster.index.interface import TierKind, disk_of
 from kvcluster.protocol.records import ShardRecord
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.reader import Reader
-from kvcluster.shard.remote_read import RemoteRead, Remotes
+from kvcluster.shard.remote_read import Holder, RemoteRead, Remotes
 from kvcluster.shard.stream import RemotePages
 from kvcluster.store.load_plan import Fetch, LoadPlan, PageNumbers
 
@@ -21,7 +22,7 @@ _MUCH_SLOWER = 10
 
 
 class Search:
-    """One chain's plan, and the shards that its holders stand for."""
+    """One chain's plan, and what its holders stand for."""
 
     def __init__(
         self,
@@ -35,7 +36,7 @@ class Search:
         self.reader = reader
         self.block_hashes = block_hashes
         self.plan = LoadPlan(reader.keys(block_hashes), reader.tails, num_own)
-        self.shards: dict[bytes, ShardRecord] = {}
+        self.holders: dict[bytes, Holder] = {}
         self.failure: str | None = None
         """The latest reason why the hit may be shorter than the cluster's contents allow."""
         self._own = own
@@ -47,22 +48,34 @@ class Search:
         """Finds what this shard has, and who else the index lists."""
         with contents as store:
             self.plan.see_here(store.has(self.plan.keys))
+            on_disk = store.disk.has(self.plan.keys)
         try:
             for blocks in self.plan.blocks_to_probe():
                 self._probe(directory, blocks)
         except KVClusterError:
             self.failure = "index"
             self._presume_siblings(directory)
+        if any(on_disk):  # last, or the probes would not look for faster copies
+            by_slice = np.reshape(on_disk, (len(self.block_hashes), -1)).T
+            for tag, row in zip(self.reader.tags, by_slice, strict=True):
+                self._add_holder(Holder(self._own, True), np.flatnonzero(row).tolist(), tag)
 
     def choose(self, num_pages: Mapping[bytes, int]) -> bytes:
         """Picks among the holders whose link is about the fastest: one on this node if there is
         one, and then the one with the most pages. Each shard has its own order for ties, which
-        spreads the pulls of a popular prefix and keeps its links few."""
-        speeds = {each: self._remotes.speeds.link(self.shards[each]).value for each in num_pages}
-        fast = (each for each in num_pages if speeds[each] * _MUCH_SLOWER > max(speeds.values()))
+        spreads the pulls of a popular prefix and keeps its links few. A disk is read only if no
+        memory is faster."""
+        speeds = {each: self._remotes.speed_of(self.holders[each]) for each in num_pages}
+        in_memory = (speed for each, speed in speeds.items() if not self.holders[each].is_disk)
+        floor, disk_floor = max(speeds.values()) / _MUCH_SLOWER, max(in_memory, default=0)
+        fast = (
+            each
+            for each, speed in speeds.items()
+            if speed > floor and (speed > disk_floor or not self.holders[each].is_disk)
+        )
 
         def merit(holder: bytes) -> tuple[bool, int, int]:
-            is_near = self.shards[holder].placement.node_id == self._own.placement.node_id
+            is_near = self.holders[holder].shard.placement.node_id == self._own.placement.node_id
             return is_near, num_pages[holder], xxh3_64_intdigest(self._own.incarnation + holder)
 
         return max(fast, key=merit)
@@ -83,7 +96,8 @@ class Search:
         pages = self.plan.own_pages(boundary)
         wanted = np.searchsorted(pages, step.pages)
         chain = self.plan.keys_of(pages[: wanted[-1] + 1])
-        read = self._remotes.begin_read(self.shards[step.holder], chain, deadline, wanted.tolist())
+        owner = self.holders[step.holder].shard
+        read = self._remotes.begin_read(owner, chain, deadline, wanted.tolist())
         if len(read.granted) < len(wanted):
             self._remotes.counters.add("stale_hints")
         granted = np.array(read.granted, np.intp)
@@ -91,14 +105,16 @@ class Search:
 
     def refetch(self, failed: RemoteRead, pages: PageNumbers, reason: str) -> list[RemotePages]:
         """Secures the pages again after a read has failed in mid-stream, or raises."""
-        plan, holder, found = self.plan, failed.owner.incarnation, []
+        plan, owner, found = self.plan, failed.owner.incarnation, []
         boundary, deadline = plan.hit(), time.monotonic() + self._remotes.pull_s
         plan.lost(pages)
         # A lease may only have expired while the stream waited, so its holder is asked once more.
         # Each range that was in flight reports the same failed read.
-        is_first = self._first_failures.setdefault(holder, failed) is failed
+        is_first = self._first_failures.setdefault(owner, failed) is failed
         if not (is_first and reason in ("lease", "ticket")):
-            plan.failed(holder)
+            plan.failed(disk_of(owner))
+            if reason != "disk":
+                plan.failed(owner)
         while plan.hit() == boundary and (step := plan.next_step(boundary, self.choose)):
             with self.asking(step.holder, deadline):
                 found.append(self.begin_read(Fetch(*step), boundary, deadline))
@@ -116,8 +132,8 @@ class Search:
             start, stop = stop, stop + len(list(run))
             for entry in entries:
                 if entry.slice_tag in self._slice_numbers:
-                    shard = members.shards[entry.incarnation]
-                    self._add_holder(shard, blocks[start:stop], entry.slice_tag)
+                    holder = Holder(members.shards[entry.incarnation], entry.tier is TierKind.DISK)
+                    self._add_holder(holder, blocks[start:stop], entry.slice_tag)
 
     def _presume_siblings(self, directory: Directory) -> None:
         """Without an index, each of the worker's other ranks may have any page of its slices."""
@@ -126,9 +142,10 @@ class Search:
             for rank in shard.ranks:
                 if (rank.worker, rank.profile) == (own.worker, own.profile):
                     for tag in self._slice_numbers.keys() & rank.slice_tags:
-                        self._add_holder(shard, slice(None), tag)
+                        self._add_holder(Holder(shard), slice(None), tag)
 
-    def _add_holder(self, shard: ShardRecord, blocks: list[int] | slice, tag: bytes) -> None:
-        if shard.incarnation != self._own.incarnation:
-            self.shards[shard.incarnation] = shard
-            self.plan.add_holder(shard.incarnation, blocks, self._slice_numbers[tag])
+    def _add_holder(self, holder: Holder, blocks: list[int] | slice, tag: bytes) -> None:
+        name = disk_of(holder.shard.incarnation) if holder.is_disk else holder.shard.incarnation
+        if name != self._own.incarnation:
+            self.holders[name] = holder
+            self.plan.add_holder(name, blocks, self._slice_numbers[tag])

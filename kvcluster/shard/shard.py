@@ -19,10 +19,11 @@ from kvcluster.protocol.engine import EngineApi
 from kvcluster.protocol.peer import PeerApi
 from kvcluster.protocol.records import Geometry, Placement, ShardRecord
 from kvcluster.rpc.calls import serve
-from kvcluster.shard.admission import Admission
+from kvcluster.shard.admission import MAX_LAYOUTS, Admission
 from kvcluster.shard.commands import CommandService
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.departures import Departures
+from kvcluster.shard.disk.service import DiskService
 from kvcluster.shard.draining import Drainer
 from kvcluster.shard.engine_service import EngineService
 from kvcluster.shard.gossip import Gossiper
@@ -77,7 +78,10 @@ class Shard:
         self._refusals = refusals = Refusals(time.monotonic)
         self._tenant_hits = TenantHits()
         self._has_adopted = False
-        self._leases = leases = ReadLeases(contents, timeouts.lease_s)
+        self.disk = disk = (
+            DiskService(config, placement, contents, counters) if media.disk_bytes else None
+        )
+        self._leases = leases = ReadLeases(contents, timeouts, disk.reader if disk else None)
         mover, departures = Mover(contents), Departures()
         contents.listeners.append(departures.hear)
 
@@ -88,9 +92,9 @@ class Shard:
             )
             stack.callback(transports.close)
             peers = stack.enter_context(
-                contextlib.closing(Peers(find_peer, timeouts.call_s, counters))
+                contextlib.closing(Peers(partial(self._find, find_peer), timeouts.call_s, counters))
             )
-            remotes = Remotes(peers, transports, speeds, counters, timeouts.pull_s)
+            remotes = Remotes(incarnation, peers, transports, speeds, counters, timeouts.pull_s)
             opened = open_index(config.redis_url, config.name, timeouts.index_s)
             stack.callback(opened.close)
             self._directory = directory = Directory(opened.index, time.monotonic)
@@ -109,6 +113,9 @@ class Shard:
             )
             spiller = Spiller(incarnation, config, contents, remotes, mover, gossiper, publisher)
             stack.callback(spiller.close)
+            if disk:
+                disk.start(publisher)
+                stack.callback(disk.close)
 
             # What answers peers, engines and schedulers.
             policy = PullPolicy(incarnation, config, contents, directory, remotes)
@@ -135,7 +142,15 @@ class Shard:
             stack.callback(exported.close)
             drainer = Drainer(contents, directory, gossiper, spiller, timeouts.call_s)
             commands = CommandService(
-                incarnation, contents, roster, loader, publisher, drainer, departures, counters
+                incarnation,
+                contents,
+                roster,
+                loader,
+                publisher,
+                drainer,
+                departures,
+                counters,
+                self.flush,
             )
             mail = open_mail(config.redis_url, config.name, timeouts.index_s)
             stack.callback(Inbox(mail, incarnation, commands.carry_out, counters).close)
@@ -161,13 +176,21 @@ class Shard:
     def invalidate(self, selector: Selector, token: bytes, hold_s: float) -> int:
         num_pages = self.contents.invalidate(selector, token, hold_s)
         self._counters.add("invalidated_pages", num_pages)
+        if self.disk:
+            self.disk.keeper.sweep(self._config.timeouts.heartbeat_s)
         self.publisher.sync(wait=True)
         return num_pages
+
+    def flush(self) -> None:
+        """Writes to disk what is only in memory, for at most `timeouts.flush_s`."""
+        if self.disk:
+            self.disk.flush()
 
     def describe(self) -> ShardRecord:
         geometry, counters = self.contents.geometry, self._counters.snapshot()
         with self.contents as store:
-            stored = tuple(store.profiles())
+            on_disk = store.disk.layouts.profiles()[-MAX_LAYOUTS:]  # or the record would only grow
+            stored = tuple(dict.fromkeys((*store.profiles(), *on_disk)))
         return ShardRecord(
             placement=self._placement,
             incarnation=self.incarnation,
@@ -192,6 +215,7 @@ class Shard:
                 self._transports.num_nccl_links,
                 self._refusals.recent(),
                 self.tenants(),
+                self.disk.stats() if self.disk else None,
             ),
         )
 
@@ -199,6 +223,11 @@ class Shard:
         with self.contents as store:
             by_tier = store.bytes_by_tenant()
         return self._tenant_hits.beside(by_tier)
+
+    def _find(self, find_peer: PeerFinder, shard: ShardRecord, deadline: float) -> PeerApi:
+        """A shard reads its own disk as it would a peer's, but with plain calls."""
+        is_own = shard.incarnation == self.incarnation
+        return self.peer_api if is_own else find_peer(shard, deadline)
 
     def _tidy(self) -> None:
         self._transports.tidy(None)

@@ -1,4 +1,4 @@
-"""Streams the remote pages of a hit through the window, range by range.
+"""Streams a hit's pages from other shards and from disks through the window, range by range.
 
     owner ══► slot 0 ──► engine          The shard fills slots on a few threads while the engine
     owner ══► slot 1                     copies out of those that are full.
@@ -18,7 +18,7 @@ import numpy as np
 from kvcluster.errors import DeviceStuckError, TransferError
 from kvcluster.memory.medium import Slots
 from kvcluster.protocol.engine import Delivery
-from kvcluster.shard.mover import cut, grouped
+from kvcluster.shard.mover import grouped
 from kvcluster.shard.remote_read import RemoteRead
 from kvcluster.shard.window import Window
 from kvcluster.store.load_plan import PageNumbers
@@ -127,9 +127,9 @@ class Stream:
         """Cuts the pages into ranges of one tier and one slice, each of which fits a slot."""
         tiers = map(remote.read.tier_of, remote.positions.tolist())
         kinds = zip(tiers, (remote.pages % self._num_slices).tolist(), strict=True)
-        for (_, number), some in grouped(range(len(remote.pages)), kinds).items():
-            size = self._page_bytes[number]
-            yield from map(remote.part, cut(some, self._window.slot_bytes // size))
+        for (tier, number), some in grouped(range(len(remote.pages)), kinds).items():
+            path, size = remote.read.path(tier or 0, self._window.medium), self._page_bytes[number]
+            yield from map(remote.part, path.cut(some, size, self._window.slot_bytes))
 
     def _work(self) -> None:
         while job := self._take_job():

@@ -1,4 +1,4 @@
-"""The small buffer through which other shards' pages stream to this shard's engines."""
+"""The small buffer through which pages stream from other shards and from disks."""
 
 import threading
 from collections import deque
@@ -60,6 +60,13 @@ class Window:
             if must_give_up():
                 raise TransferError("the window has no slot for this load", "stuck")
             return self._free.pop()  # the last one freed is the likeliest to be in a CPU's cache
+
+    def try_acquire(self, timeout_s: float) -> int | None:
+        """As `acquire`, for a window whose users take no turns. None if no slot came free."""
+        with self._changed:
+            return (
+                self._free.pop() if self._changed.wait_for(lambda: self._free, timeout_s) else None
+            )
 
     def release(self, offsets: list[int]) -> None:
         """Frees slots. It also has every waiter check whether it is cancelled."""

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from kvcluster.store.disk.records import Record
 from kvcluster.store.records import Page
 
 
@@ -22,6 +23,8 @@ class Lease:
     """For each tier, in chain order. Those not yet committed are reserved for the owner."""
     expires_at: float = math.inf
     """Infinite for a writer that has not exited, since it may write at any time."""
+    records: Sequence[Record] = ()
+    """What a read holds on disk."""
     is_void: bool = False
     """It was invalidated. Its slots stay its own until it ends, but nothing comes of it."""
     chain: Sequence[bytes] = ()

@@ -5,6 +5,7 @@ from itertools import accumulate, compress
 from typing import NamedTuple
 
 from kvcluster.store.leases import LeaseId
+from kvcluster.store.records import DISK
 from kvcluster.store.tiered_store import TieredStore
 
 _MAX_SHARE = 0.5  # of each tier: the rest must stay free for loads and saves
@@ -21,17 +22,18 @@ class Pins:
     def __init__(self, store: TieredStore, clock: Callable[[], float]) -> None:
         self._store = store
         self._clock = clock
+        self._tiers = [*reversed(range(store.num_tiers)), DISK]
         self._held: dict[tuple[bytes, int], Pinned] = {}
 
     def set(self, name: bytes, keys: Sequence[bytes], ttl_s: float) -> list[bool]:
         """Replaces the pin of that name, and says whether each key is now pinned. A page is
-        pinned in the lowest tier that has it and has room for pins."""
+        pinned in the lowest tier of memory that has it and has room for pins, or else on disk."""
         self.expire()
         store, left = self._store, list(dict.fromkeys(keys))
-        for tier in reversed(range(store.num_tiers)):
+        for tier in self._tiers:
             self._end(name, tier)
             if fitting := self._fitting(tier, list(compress(left, store.has(left, tier)))):
-                store.begin_read(_lease_of(name, tier), fitting, ttl_s, tier=tier)
+                store.begin_read(_lease_of(name, tier), fitting, ttl_s, tiers=[tier])
                 self._held[name, tier] = Pinned(fitting, self._clock() + ttl_s)
                 pinned = frozenset(fitting)
                 left = [key for key in left if key not in pinned]
@@ -56,8 +58,7 @@ class Pins:
         return pins
 
     def num_bytes(self) -> int:
-        tiers = range(self._store.num_tiers)
-        return sum(self._store.bytes_of(list(self._keys_in(tier))) for tier in tiers)
+        return sum(self._store.bytes_of(list(self._keys_in(tier))) for tier in self._tiers)
 
     def _end(self, name: bytes, tier: int) -> None:
         self._store.release(_lease_of(name, tier))
@@ -65,7 +66,7 @@ class Pins:
 
     def _fitting(self, tier: int, keys: list[bytes]) -> list[bytes]:
         store, taken = self._store, self._keys_in(tier)
-        room = store.use()[tier].capacity_bytes * _MAX_SHARE - store.bytes_of(list(taken))
+        room = store.capacity_of(tier) * _MAX_SHARE - store.bytes_of(list(taken))
         pairs = zip(keys, store.sizes_of(keys), strict=True)
         sizes = accumulate(0 if key in taken else size for key, size in pairs)
         return [key for key, size in zip(keys, sizes, strict=True) if size <= room]

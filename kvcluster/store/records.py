@@ -10,6 +10,8 @@ from kvcluster.store.profiles import Profile
 
 POOL = 0
 """The number of the first tier. The host tier, if there is one, is 1."""
+DISK = 64
+"""The number of the disk tier, which is under all tiers of memory."""
 Tenant = bytes | None
 """The digest of a salt. Requests with no salt are one tenant."""
 
@@ -92,12 +94,16 @@ class Stored(NamedTuple):
     keys: list[bytes]
 
 
+Cause = Literal["evicted", "spare", "invalidated", "damaged"]
+"""`spare` pages were evicted while a peer had them, and `damaged` ones did not read from disk."""
+
+
 class Removed(NamedTuple):
-    """These pages left a tier. The cause is `spare` if they were evicted while a peer had them."""
+    """These pages left a tier."""
 
     tier: int
     keys: list[bytes]
-    cause: Literal["evicted", "spare", "invalidated"]
+    cause: Cause
 
 
 Event = Stored | Removed

@@ -1,4 +1,4 @@
-"""A shard's pages by key, in any number of tiers. It does no I/O and takes no lock.
+"""A shard's pages by key, in tiers of memory over a disk. It does no I/O and takes no lock.
 
 A read is `begin_read`, copy, `release`. A write is one of the other `begin_` methods, copy,
 `commit`, `release`; releasing without a commit aborts it. `keys` are always a chain, which is one
@@ -11,17 +11,21 @@ from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import groupby
+from operator import or_
 from typing import Literal
 
 from kvcluster.errors import PoolError
 from kvcluster.pool.allocator import Allocator
 from kvcluster.pool.geometry import Footprint
+from kvcluster.store.disk.tier import DiskTier
+from kvcluster.store.disk.write_behind import WriteBehind
 from kvcluster.store.eviction import due_times
 from kvcluster.store.eviction.policy import EvictionPolicy, LeastRecentlyUsed
 from kvcluster.store.invalidation import Selector
 from kvcluster.store.leases import Lease, LeaseId, Leases
 from kvcluster.store.profiles import Profile
 from kvcluster.store.records import (
+    DISK,
     POOL,
     Event,
     Location,
@@ -33,7 +37,9 @@ from kvcluster.store.records import (
 from kvcluster.store.reserving import Reserving, WouldLosePagesError
 from kvcluster.store.spilling import Spill, Spills
 from kvcluster.store.tier import Evictable, Tier
-from kvcluster.store.writes import last_stop, pages_to_offload, plan_write
+from kvcluster.store.writes import Remainder, last_stop, pages_to_offload, plan_write
+
+_MEMORY = range(DISK)
 
 
 @dataclass(frozen=True)
@@ -54,9 +60,10 @@ class TieredStore:
         clock: Callable[[], float],
         policy: EvictionPolicy | None = None,
         tenant_share: float | None = None,
+        disk_bytes: int = 0,
     ) -> None:
-        """There is an allocator for each tier, the pool's first. `policy` orders the pool, and the
-        other tiers evict the least recently used. `tenant_share` is that of each tier."""
+        """There is an allocator for each tier of memory, the pool's first. `policy` orders the
+        pool, and the others evict the least recently used. `tenant_share` is that of each tier."""
         self.policy = policy or LeastRecentlyUsed()
         self.num_tiers = len(allocators)
         self._clock = clock
@@ -67,25 +74,33 @@ class TieredStore:
             lower = self._tiers[0] if self._tiers else None
             self._tiers.insert(0, Tier(number, allocator, clock, self._events, lower, tenant_share))
         self.spills = Spills(self._tiers, self.policy, clock)
+        self.disk = DiskTier(disk_bytes, clock, self._events, tenant_share)
+        """With no capacity, it has no page and takes none."""
+        self.write_behind = WriteBehind(self._tiers, self.disk)
 
     @property
     def num_leases(self) -> int:
         return len(self._leases)
 
     def has(self, keys: Sequence[bytes], tier: int | None = None) -> list[bool]:
-        """Says whether each page is readable in that tier, or by default in any."""
+        """Says whether each page is readable in that tier, or by default anywhere in memory."""
+        if tier == DISK:
+            return self.disk.has(keys)
         first, *others = self._tiers if tier is None else [self._tiers[tier]]
         present = list(map(first.pages.__contains__, keys))
         for each in others:
             present = [there or key in each.pages for there, key in zip(present, keys, strict=True)]
         return present
 
+    def has_anywhere(self, keys: Sequence[bytes]) -> list[bool]:
+        return list(map(or_, self.has(keys), self.disk.has(keys)))
+
     def keys_in(self, tier: int) -> list[bytes]:
         return list(self._tiers[tier].pages)
 
     def sizes_of(self, keys: Sequence[bytes]) -> list[int]:
         """A page that no tier has counts as 0."""
-        sizes = [0] * len(keys)
+        sizes = [each.page_bytes if each else 0 for each in self.disk.find(keys)]
         for tier in self._tiers:
             sizes = [p.size if p else n for p, n in zip(tier.find(keys), sizes, strict=True)]
         return sizes
@@ -93,11 +108,15 @@ class TieredStore:
     def bytes_of(self, keys: Sequence[bytes]) -> int:
         return sum(self.sizes_of(keys))
 
+    def capacity_of(self, tier: int) -> int:
+        return (self.disk if tier == DISK else self._tiers[tier]).capacity_bytes
+
     def profiles(self) -> list[Profile]:
+        """Returns those with pages in memory."""
         return list(dict.fromkeys(p for tier in self._tiers for p in tier.layouts.profiles()))
 
     def bytes_by_tenant(self) -> list[dict[Tenant, int]]:
-        return [dict(tier.tenants.bytes) for tier in self._tiers]
+        return [dict(tier.tenants.bytes) for tier in (*self._tiers, self.disk)]
 
     def lay_out(self, footprint: Footprint) -> bool:
         """Prepares for a layout, as its first write would. False if a tier has no bands for it."""
@@ -107,8 +126,12 @@ class TieredStore:
         """A lease counts in each tier that it holds pages of, or in the pool if it holds none."""
         counts = Counter[int]()
         for lease in self._leases.values():
-            counts.update([tier for tier, pages in enumerate(lease.pages) if pages] or [POOL])
+            held = [tier for tier, pages in enumerate(lease.pages) if pages]
+            counts.update(held if held or lease.records else [POOL])
         return [tier.use(counts[tier.number]) for tier in self._tiers]
+
+    def disk_use(self) -> TierUse:
+        return self.disk.use(sum(bool(lease.records) for lease in self._leases.values()))
 
     def drain_events(self) -> list[Event]:
         """Returns what was stored and removed since the last call, in order."""
@@ -123,9 +146,9 @@ class TieredStore:
         ttl_s: float,
         *,
         is_use: bool = True,
-        tier: int | None = None,
+        tiers: Container[int] = _MEMORY,
     ) -> list[Location | None]:
-        """Leases every copy of the pages, or those in `tier`. Returns the highest copy of each.
+        """Leases every copy of the pages in those tiers. Returns the highest copy of each.
 
         What is read there is right only if `renew` or `release` afterwards returns True. Calling
         it again replaces the lease. Without `is_use`, the pages stay as cold as they were.
@@ -133,7 +156,13 @@ class TieredStore:
         now = self._clock()
         lease = Lease("read", [[] for _ in self._tiers], now + ttl_s)
         located: list[Location | None] = [None] * len(keys)
-        for each in reversed(self._tiers if tier is None else [self._tiers[tier]]):
+        if DISK in tiers:
+            lease.records = list(set(filter(None, self.disk.find(keys))))
+            self.disk.hold(lease.records)
+            located = [page and Location(DISK, page.offset) for page in self.disk.pages(keys)]
+        if is_use:
+            self.disk.touch(keys)
+        for each in (tier for tier in reversed(self._tiers) if tier.number in tiers):
             found = each.find(keys)
             if pages := list(filter(None, found)):
                 lease.pages[each.number] = pages
@@ -162,6 +191,12 @@ class TieredStore:
         """
         write = self._open("save", lease_id, keys, origin)
         plan = plan_write(self._tiers, keys, origin, write.found, stops)
+        if not plan.is_whole and any(on_disk := self.disk.has(keys)):
+            self.release(lease_id)
+            self.disk.touch(keys)
+            rest = Remainder(on_disk, stops)
+            saved = self.begin_save(lease_id, rest.of(keys), origin, rest.stops, protected)
+            return rest.in_whole_chain(saved)
         for number, positions in plan.positions.items():
             # A chain that takes several tiers would push out what was offloaded for its sake.
             self._reserve(write, number, positions, protected if plan.is_whole else ())
@@ -269,6 +304,9 @@ class TieredStore:
             if lease.kind in ("save", "offload") and lease.pages[tier.number]:
                 tier.note_saved(added_bytes)
         due_times.after_write(lease, self.policy, self._clock())
+        if self.disk.capacity_bytes:
+            self.disk.touch(lease.chain)
+            self.write_behind.add(lease.chain)
         lease.kind = "read"
         return True
 
@@ -288,6 +326,7 @@ class TieredStore:
         for tier, pages in zip(self._tiers, lease.pages, strict=True):
             if pages:
                 tier.let_go(pages)
+        self.disk.let_go(lease.records)
         return not lease.is_void
 
     def release_abandoned(self, owner: bytes, held: Collection[int], next_number: int) -> None:
@@ -315,7 +354,14 @@ class TieredStore:
             doomed = [page for page in tier.pages.values() if matches(page.origin)]
             dropped.update(page.key for page in doomed)
             tier.invalidate(doomed)
-        return len(dropped)
+        only_in_memory = self.disk.has(list(dropped)).count(False)
+        return only_in_memory + self.invalidate_on_disk(selector.matches)
+
+    def invalidate_on_disk(self, matches: Callable[[Origin], bool]) -> int:
+        """As `invalidate`, but memory keeps its pages. Then call `disk.sweep`."""
+        for lease in self._leases.values():
+            lease.is_void |= any(matches(record.origin) for record in lease.records)
+        return self.disk.drop(self.disk.matching(matches), "invalidated")
 
     def _open(
         self,

@@ -29,9 +29,13 @@ class LayoutUsage:
             for page in some:
                 by_group[page.key[0]] = by_group.get(page.key[0], 0) + page.size
             for group, num_bytes in by_group.items():
-                _change(self.bytes, (origin.profile, group), sign * num_bytes)
+                self.change(origin.profile, group, sign * num_bytes)
+
+    def change(self, profile: Profile | None, group: int, num_bytes: int) -> None:
+        _change(self.bytes, (profile, group), num_bytes)
 
     def profiles(self) -> list[Profile]:
+        """Oldest first."""
         return list(dict.fromkeys(profile for profile, _ in self.bytes if profile))
 
     def by_sub_pool(self) -> dict[str, int]:

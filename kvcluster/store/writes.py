@@ -1,11 +1,11 @@
 """Chooses the tier for each page of a write, before anything is evicted for it."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from kvcluster.store.records import POOL, Origin, Page, Tenant
+from kvcluster.store.records import POOL, Origin, Page, Reservation, Tenant
 from kvcluster.store.tier import Tier
 
 _OFFLOAD_PAGES = 2048  # bounds the scan, which holds the shard's lock
@@ -49,6 +49,26 @@ def plan_write(
     end = last_stop(stops, absent[0]) if absent else len(keys)
     kept = {tier: [at for at in some if at < end] for tier, some in positions.items()}
     return WritePlan(kept, is_whole=False)
+
+
+class Remainder:
+    """What the disk lacks of a chain that is too long for memory, as a chain of its own."""
+
+    def __init__(self, on_disk: Sequence[bool], stops: Sequence[int] | None) -> None:
+        self._positions = [at for at, is_there in enumerate(on_disk) if not is_there]
+        self._length = len(on_disk)
+        self._whole_stops = stops
+        self.stops = stops and [bisect_left(self._positions, stop) for stop in stops]
+
+    def of(self, keys: Sequence[bytes]) -> list[bytes]:
+        return [keys[position] for position in self._positions]
+
+    def in_whole_chain(self, saved: Reservation) -> Reservation:
+        num_pages = self._length
+        if saved.num_pages < len(self._positions):
+            num_pages = last_stop(self._whole_stops, self._positions[saved.num_pages])
+        locations = {self._positions[at]: place for at, place in saved.locations.items()}
+        return Reservation(locations, num_pages, saved.sizes)
 
 
 def last_stop(stops: Sequence[int] | None, limit: int) -> int:

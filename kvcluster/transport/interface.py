@@ -60,7 +60,10 @@ class Transport(Protocol):
     """How many ranges of one read it should move at a time."""
 
     def joins(self, owner: ShardRecord, peer: PeerApi, tier: int, destination: Medium) -> bool:
-        """Says whether it can now read that tier of the owner into that medium of ours."""
+        """Says whether it can now read that tier of the owner into that medium of ours.
+
+        For the disk it gives a forecast, since a range is read only from a stage.
+        """
 
     def read(self, transfer: Transfer) -> bool:
         """Fills the destination with bytes that the owner's lease has validated.

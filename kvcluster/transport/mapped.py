@@ -12,7 +12,7 @@ from kvcluster.memory.medium import Medium, Slots
 from kvcluster.protocol.peer import PeerApi
 from kvcluster.protocol.records import Placement, ShardRecord
 from kvcluster.rpc.calls import Channel, serve
-from kvcluster.store.records import POOL
+from kvcluster.store.records import DISK, POOL
 from kvcluster.transport.interface import Tickets, Transfer
 
 logger = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class MappedTransport:
             return False
         if tier == POOL and owner.placement.gpu and not self._placement.gpu:
             return False
-        return self._neighbour(owner).tier(tier) is not None
+        return tier == DISK or self._neighbour(owner).tier(tier) is not None
 
     def read(self, transfer: Transfer) -> bool:
         neighbour = self._neighbour(transfer.owner)

@@ -181,7 +181,7 @@ def test_an_owner_that_dies_in_mid_stream_is_replaced_if_it_can_be(
     shards, b, c, (request, kv) = streaming
     if has_twin:  # behind a slow link, so that the stream begins at node 0
         c.save(request, kv)
-        shards.shards[1]._speeds.observe(shards.shards[2].describe(), 1 << 20, 1000.0)
+        shards.shards[1]._speeds.observe("node2", 1 << 20, 1000.0)
     during_the_first_copy(monkeypatch, lambda: shards.stop(0))
     assert checked_load(b, request, kv) == (1024 if has_twin else 0)
     assert any(name.startswith("failed_pulls.") for name in shards.counters(1))

@@ -114,11 +114,11 @@ def test_ranks_follow_the_first_to_choose(start, first):
     assert checked_load(ranks[2 + first], request, kv) == TOKENS
     # By the time that the other rank asks, it has found its own link to be hopeless.
     speeds, owner = shards.shards[3 - first]._speeds, shards.shards[1 - first].describe()
-    speeds.observe(owner, 1 << 20, 1000.0)
+    speeds.observe(owner.link_name, 1 << 20, 1000.0)
     assert checked_load(ranks[3 - first], request, kv) == TOKENS
 
     for _ in range(20):
-        speeds.observe(owner, 1 << 20, 1000.0)
+        speeds.observe(owner.link_name, 1 << 20, 1000.0)
     request, kv = saved_prompt(ranks[0], BLOCKS)
     ranks[1].save(request, kv)
     assert [checked_load(ranks[n], request, kv) for n in (3 - first, 2 + first)] == [0, 0]

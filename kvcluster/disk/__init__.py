@@ -1,0 +1,1 @@
+"""A shard's files: their format, and reading and writing them."""

@@ -1,0 +1,69 @@
+"""The file that lists a slab's records, each appended after its pages were written.
+
+Nothing marks a record as gone. It is void if a later one overlaps it, if the ledger says so, or if
+a page fails its checksum. So a lost or damaged entry can only cause a miss, and none is synced.
+"""
+
+import os
+from bisect import bisect_left
+from collections.abc import Iterable
+from typing import BinaryIO
+
+from kvcluster.disk.folder import Folder
+from kvcluster.disk.format import decode_journal, encode_entry
+from kvcluster.store.disk.records import Record
+
+_NAME, _NEW_NAME = "journal", "journal.new"
+_MIN_REWRITE_BYTES = 1 << 20
+
+
+class Journal:
+    """The caller serialises calls. They block, and raise `OSError`."""
+
+    def __init__(self, folder: Folder, slab: bytes) -> None:
+        self._folder = folder
+        self._slab = slab
+        self._rewritten_bytes = self._appended_bytes = 0
+
+    @property
+    def is_bloated(self) -> bool:
+        """True once it has doubled since it was last rewritten."""
+        return self._appended_bytes > max(self._rewritten_bytes, _MIN_REWRITE_BYTES)
+
+    def read(self, within_bytes: int) -> list[tuple[Record, int]]:
+        """Returns the records that were not overwritten, newest first, with their positions."""
+        with self._open(_NAME, "rb") as file:
+            entries = list(decode_journal(self._slab, file.read()))
+        starts, ends, kept = list[int](), list[int](), []
+        for record, position in reversed(entries):
+            at = bisect_left(starts, end := record.end)
+            if end <= within_bytes and not (at and ends[at - 1] > record.offset):
+                kept.append((record, position))
+                if at < len(starts) and starts[at] == end:  # as most are, so the lists stay short
+                    starts[at] = record.offset
+                else:
+                    starts.insert(at, record.offset)
+                    ends.insert(at, end)
+        return kept
+
+    def append(self, record: Record, position: int) -> None:
+        with self._open(_NAME, "ab") as file:
+            self._appended_bytes += file.write(encode_entry(self._slab, record, position))
+
+    def rewrite(self, records: Iterable[Record], position: int) -> None:
+        """Replaces it with just these, oldest first. If that fails, the old one stays."""
+        self._appended_bytes, folder = 0, self._folder.descriptor
+        try:
+            with self._open(_NEW_NAME, "wb") as file:
+                file.truncate()
+                file.writelines(encode_entry(self._slab, each, position) for each in records)
+                file.flush()
+                os.fsync(file.fileno())
+                self._rewritten_bytes = file.tell()
+        except OSError:
+            os.unlink(_NEW_NAME, dir_fd=folder)
+            raise
+        os.replace(_NEW_NAME, _NAME, src_dir_fd=folder, dst_dir_fd=folder)
+
+    def _open(self, name: str, mode: str) -> BinaryIO:
+        return open(self._folder.open(name), mode)  # type: ignore[return-value]

@@ -1,0 +1,1 @@
+"""The threads that open, write and read a shard's disk."""
