@@ -116,7 +116,7 @@ class TieredStore:
         return list(dict.fromkeys(p for tier in self._tiers for p in tier.layouts.profiles()))
 
     def bytes_by_tenant(self) -> list[dict[Tenant, int]]:
-        return [dict(tier.tenants.bytes) for tier in (*self._tiers, self.disk)]
+        return [*(dict(tier.tenants.bytes) for tier in self._tiers), dict(self.disk.tenants.bytes)]
 
     def lay_out(self, footprint: Footprint) -> bool:
         """Prepares for a layout, as its first write would. False if a tier has no bands for it."""

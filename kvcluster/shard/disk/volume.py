@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable
-from functools import partial
 
 from kvcluster.disk.folder import Folder
 from kvcluster.disk.format import Header
@@ -45,7 +44,8 @@ class Volume:
             before = self.ledger.position
             self.ledger.merge(news)
             if self.ledger.position != before:
-                store.invalidate_on_disk(partial(self.ledger.voider(), position=before))
+                is_void = self.ledger.voider()
+                store.invalidate_on_disk(lambda origin: is_void(origin, before))
             return self.ledger.position
 
     def start_over(self) -> None:

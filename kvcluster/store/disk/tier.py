@@ -73,7 +73,7 @@ class DiskTier:
         if not any(records := self.find(keys)):
             return [None] * len(keys)
         pairs = zip(records, self._table.get(keys), strict=True)
-        return [each and each.page(value % MAX_RECORD_PAGES) for each, value in pairs]
+        return [each.page(value % MAX_RECORD_PAGES) if each else None for each, value in pairs]
 
     def lacks(self, keys: Sequence[bytes]) -> list[bool]:
         """Says whether each page is neither here nor on its way."""

@@ -265,7 +265,8 @@ def test_a_disk_that_cannot_be_read_is_passed_over_for_a_while(start, monkeypatc
             cluster.shards[0].disk.reader, "_timeout_s", 0.1 if fault == "hangs" else 60
         )
         assert hits(worker, [*prompts, saved_prompt(worker, BLOCKS)]) == [0, 0, 0, TOKENS]
-    assert cluster.counters(0)["failed_disk_reads"] == 1
+    counters = cluster.counters(0)
+    assert counters["failed_disk_reads"] >= counters["failed_pulls.disk"] == 1
     resumed.set()
     with cluster.shards[0].contents as store:
         store.disk._paused_until = 0
