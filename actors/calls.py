@@ -49,7 +49,8 @@ def call_shards(deployment: str, timeout_s: float, method: str, *arguments: obje
     for name in shard_actor_names(deployment):
         with contextlib.suppress(UnavailableError):
             actor = find_actor(name, namespace_of(deployment), deadline)
-            calls.append(getattr(actor, method).remote(*arguments))
+            if hasattr(actor, method):  # an older release's may lack it
+                calls.append(getattr(actor, method).remote(*arguments))
     for pending in calls:
         with contextlib.suppress(KVClusterError):
             answers.append(result(pending, deadline - time.monotonic(), method))

@@ -12,7 +12,7 @@ from typing import Any
 import ray
 
 from kvcluster.config.schema import Config
-from kvcluster.errors import DiskError, UnavailableError
+from kvcluster.errors import UnavailableError
 from kvcluster.protocol.peer import PeerApi
 from kvcluster.protocol.records import Geometry, Placement, ShardRecord
 from kvcluster.rpc.calls import proxy
@@ -35,8 +35,9 @@ class ShardState:
     index_failure: str | None
     incarnation: bytes
     slab: SlabReport | None = None
-    disk_refusal: DiskError | None = None
     is_disk_settling: bool = False
+    is_disk_refused: bool = False
+    disk_trouble: str | None = None
 
 
 class ShardActor:
@@ -81,7 +82,11 @@ class ShardActor:
             if shard.disk is None:
                 return ShardState(*state)
             keeper = shard.disk.keeper
-            return ShardState(*state, keeper.answer(notice), keeper.refusal, keeper.is_settling)
+            report = keeper.answer(notice)
+            # In this order, since a disk that has just stopped settling may have been refused.
+            is_settling, refusal = keeper.is_settling, keeper.refusal
+            trouble = str(refusal) if refusal else keeper.trouble
+            return ShardState(*state, report, is_settling, bool(refusal), trouble)
 
     def flush(self) -> None:
         if shard := self._shard:

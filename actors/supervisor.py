@@ -1,8 +1,7 @@
 """The supervisor actor: places a deployment's shards, and keeps them started."""
 
 import logging
-import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -16,15 +15,15 @@ from kvcluster.protocol.version import PROTOCOL_VERSION
 from kvcluster.rpc.calls import serve
 from kvcluster.rpc.sockets import Acceptor
 from kvcluster.shard.placement import Node, number_nodes, place, select_nodes
-from kvcluster.store.disk.roll_call import Notice, RollCall
 from kvcluster.store.invalidation import Selector
 from kvcluster_actors.calls import call_shards, find_actor, result
+from kvcluster_actors.disks import DiskProgress, Disks
 from kvcluster_actors.invalidating import invalidate
 from kvcluster_actors.monitors import SupervisorMonitor
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of, shard_actor_names
 from kvcluster_actors.nodes import gpus_of, live_nodes, options_on, pinned_to
 from kvcluster_actors.release import Release
-from kvcluster_actors.shard import ShardActor, ShardState
+from kvcluster_actors.shard import ShardActor
 from kvcluster_actors.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -38,6 +37,7 @@ class DeployProgress:
     """What is not serving yet, and why."""
     failures: dict[str, KVClusterError]
     """What will not serve until someone acts."""
+    disks: DiskProgress = field(default_factory=DiskProgress)
 
 
 class Supervisor:
@@ -55,10 +55,7 @@ class Supervisor:
         self._gpus: dict[str, list[str]] = {}
         self._checks: dict[str, Any] = {}  # each shard's unanswered call
         self._watchdog = Watchdog(config.timeouts)
-        self._roll_call = RollCall()
-        self._heard: set[str] = set()
-        """The shards that have said what slab they have, if any."""
-        self._patient_until = time.monotonic() + config.timeouts.start_s / 4
+        self._disks = Disks(config.timeouts.start_s)
         self._monitor = SupervisorMonitor(config.name)
         self._progress = DeployProgress({"the supervisor": "starting"}, {})
         self._loop = Loop("watch", self._watch, config.timeouts.heartbeat_s)
@@ -77,7 +74,7 @@ class Supervisor:
         return self._control
 
     def invalidate(self, selector: Selector) -> int:
-        return invalidate(self._config, selector, self._roll_call)
+        return invalidate(self._config, selector, self._disks.roll_call)
 
     def flush(self) -> None:
         timeouts = self._config.timeouts
@@ -100,9 +97,12 @@ class Supervisor:
             progress.waiting["the supervisor"] = one_line(error)
         for name in progress.failures.keys() - self._progress.failures.keys():
             logger.warning("%s: %s", name, progress.failures[name])
+        for name in progress.disks.troubles.keys() - self._progress.disks.troubles.keys():
+            logger.warning("%s serves without its disk: %s", name, progress.disks.troubles[name])
         self._progress = progress
         self._monitor.end_round(progress.waiting, progress.failures)
-        return self._config.timeouts.heartbeat_s / (4 if progress.waiting else 1)
+        is_starting = progress.waiting or progress.disks.settling
+        return self._config.timeouts.heartbeat_s / (4 if is_starting else 1)
 
     def _reconcile(self, progress: DeployProgress) -> dict[Placement, Any]:
         """Creates the actors that are missing, and kills those whose node has gone."""
@@ -155,7 +155,7 @@ class Supervisor:
         return actor.remote(self._config, placement, self._control)
 
     def _check(self, actors: dict[Placement, Any], progress: DeployProgress) -> None:
-        notices = self._notices({placement.actor_name for placement in actors})
+        notices = self._disks.notices({placement.actor_name for placement in actors})
         for placement, actor in actors.items():
             if (name := placement.actor_name) not in self._checks:
                 self._checks[name] = actor.ensure_started.remote(self._geometry, notices.get(name))
@@ -186,24 +186,7 @@ class Supervisor:
             self._geometry = self._geometry or state.geometry
             if state.index_failure:
                 progress.waiting[placement.name] = state.index_failure
-            self._hear_of_disk(placement, state, progress)
-
-    def _notices(self, placed: set[str]) -> dict[str, Notice]:
-        """At first it admits no slab before all have reported, since any may have news."""
-        admits = placed <= self._heard or time.monotonic() > self._patient_until
-        return self._roll_call.notices(placed, admits=admits)
-
-    def _hear_of_disk(
-        self, placement: Placement, state: ShardState, progress: DeployProgress
-    ) -> None:
-        if state.slab:
-            self._roll_call.hear(placement.actor_name, state.slab)
-        if state.slab or not state.is_disk_settling:
-            self._heard.add(placement.actor_name)
-        if state.disk_refusal:
-            progress.failures[placement.name] = state.disk_refusal
-        elif state.is_disk_settling:
-            progress.waiting.setdefault(placement.name, "its disk is not ready")
+            self._disks.hear(placement, state, progress.disks)
 
 
 def _note(progress: DeployProgress, name: str, error: KVClusterError) -> None:

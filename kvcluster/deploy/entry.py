@@ -58,14 +58,20 @@ def start_local(
         model = resolve_model(config)
     elif not isinstance(model, ModelSpec):
         model = ModelSpec.from_hf(model)
-    if model and not model.weights:  # nothing older can be in a cluster that starts now
+    is_unidentified = model is not None and not model.weights
+    if model and is_unidentified:  # a name of its own, so that no older page can match
         model = dataclasses.replace(model, weights=f"local:{secrets.token_hex(8)}")
     processes = LocalCluster(nodes, config, resolve_geometry(config, model), dashboard)
     url = processes.started.redis_url
     if url.startswith(MEMORY_SCHEME):
-        logger.warning(
-            "kvcluster: no redis-server or valkey-server found, so the index is in memory"
+        _warn("no redis-server or valkey-server found, so the index is in memory")
+    if is_unidentified and config.pool.disk_path:
+        _warn(
+            "the model's weights are unidentified, so no later cluster will find its pages on "
+            "disk; set `weights` to name their version"
         )
+    for warning in processes.started.warnings:
+        _warn(warning)
     control = Control(config.name, processes.started.control, config.timeouts, is_local=True)
     if config.pool.disk_path:
         processes.before_stop.append(control.flush)
@@ -92,7 +98,7 @@ def start_on_ray(
 
     with on_ray.joined_ray():
         rolled = rolling.roll(config, geometry, tell) if roll else None
-        control = Control(config.name, on_ray.start(config, geometry), config.timeouts)
+        control = Control(config.name, on_ray.start(config, geometry, _warn), config.timeouts)
     return Cluster(config.name, config.redis_url, config.timeouts.index_s, control, model), rolled
 
 
@@ -123,6 +129,10 @@ def down(name: str = DEFAULT_NAME) -> bool:
 
     with on_ray.joined_ray():
         return on_ray.stop(checked_name(name))
+
+
+def _warn(text: str) -> None:
+    logger.warning("kvcluster: %s", text)
 
 
 def _ask_ray(name: str) -> str:

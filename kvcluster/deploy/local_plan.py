@@ -27,6 +27,7 @@ class Started:
     dashboard_url: str | None
     redis_url: str
     control: str
+    warnings: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)

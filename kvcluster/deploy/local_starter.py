@@ -79,13 +79,16 @@ def _start(plan: Plan, alive: list[object]) -> Started:
     ray.init(cluster.address, logging_level=logging.ERROR, log_to_driver=False, **own_address)
     if not plan.redis_server:
         alive.append(on_ray.host_memory_index(redis_url.removeprefix(MEMORY_SCHEME)))
-    control = on_ray.start(config, plan.geometry) if config else ""
+    control, warnings = "", list[str]()
+    if config:
+        control = on_ray.start(config, plan.geometry, warnings.append, needs_every_disk=True)
     dashboard_url = f"http://{cluster.webui_url}" if plan.dashboard else None
     return Started(
         ray_address=cluster.address,
         dashboard_url=dashboard_url,
         redis_url=redis_url,
         control=control,
+        warnings=warnings,
     )
 
 

@@ -7,14 +7,14 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
 
-from kvcluster.config.schema import DEFAULT_NAME, Config
+from kvcluster.config.schema import DEFAULT_NAME, Config, Timeouts
 from kvcluster.deploy.changes import changes, model_changes, require_rollable
-from kvcluster.errors import DeploymentError, KVClusterError, MismatchError, one_line
+from kvcluster.errors import DeploymentError, DiskError, KVClusterError, MismatchError, one_line
 from kvcluster.index.opening import MEMORY_SCHEME
 from kvcluster.index.redis_index import RedisIndex
 from kvcluster.index.redis_server import RedisServer
@@ -23,6 +23,7 @@ from kvcluster.protocol.version import require_protocol
 from kvcluster.shard.placement import select_nodes
 from kvcluster.store.invalidation import Selector
 from kvcluster_actors.calls import NoSuchActorError, call, call_shards, find_actor, result
+from kvcluster_actors.disks import DiskProgress
 from kvcluster_actors.index import IndexActor
 from kvcluster_actors.names import (
     SUPERVISOR_NAME,
@@ -32,7 +33,7 @@ from kvcluster_actors.names import (
 )
 from kvcluster_actors.nodes import live_nodes
 from kvcluster_actors.release import Release
-from kvcluster_actors.supervisor import Supervisor
+from kvcluster_actors.supervisor import DeployProgress, Supervisor
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +59,17 @@ def joined_ray() -> Iterator[None]:
         ray.shutdown()
 
 
-def start(config: Config, geometry: Geometry | None) -> str:
-    """Returns the control socket once every shard serves. A new one that fails is removed."""
+def start(
+    config: Config,
+    geometry: Geometry | None,
+    warn: Callable[[str], None],
+    *,
+    needs_every_disk: bool = False,
+) -> str:
+    """Returns the control socket once every shard serves. A new one that fails is removed.
+
+    `warn` hears of each shard that serves without its disk.
+    """
     try:
         supervisor, is_new = find_actor(SUPERVISOR_NAME, namespace_of(config.name)), False
     except NoSuchActorError:
@@ -71,13 +81,18 @@ def start(config: Config, geometry: Geometry | None) -> str:
     running, running_geometry = describe(supervisor, config.timeouts.start_s)
     _require_same(config, [running], geometry, running_geometry)
     try:
-        await_shards(supervisor, config.timeouts.start_s)
+        disks = await_shards(supervisor, config.timeouts.start_s).disks
+        if is_new and disks.refused and (needs_every_disk or _is_on_every_node(config, disks)):
+            name = min(disks.refused)
+            raise DiskError(f"{name}: {disks.troubles[name]}")
     except KVClusterError:
         if is_new:
             stop(config.name)
         raise
     if not is_new:
         _require_same(config, shard_releases(config), geometry, running_geometry)
+    for name, why in sorted(disks.troubles.items()):
+        warn(f"{name} serves without its disk: {why}")
     return running.control
 
 
@@ -132,8 +147,9 @@ def stop(name: str) -> bool:
             config = describe(supervisor, _CALL_S)[0].config
             call(supervisor, time.monotonic() + _CALL_S, "stop")
         ray.kill(supervisor)
-    if config and config.pool.disk_path:
-        call_shards(name, config.timeouts.flush_s + config.timeouts.call_s, "flush")
+    if config is None or config.pool.disk_path:  # the shards may outlive their supervisor
+        timeouts = config.timeouts if config else Timeouts()
+        call_shards(name, timeouts.flush_s + timeouts.call_s, "flush")
     shards = []
     for actor_name in shard_actor_names(name):
         with contextlib.suppress(NoSuchActorError):
@@ -219,15 +235,24 @@ def _require_same(
         )
 
 
-def await_shards(supervisor: Any, timeout_s: float) -> None:
+def _is_on_every_node(config: Config, disks: DiskProgress) -> bool:
+    """A wrong path or size shows on every node. One node's broken disk must not stop the rest."""
+    placements = [each.placement for each in shard_releases(config) if each.placement]
+    refusing = {each.node for each in placements if each.name in disks.refused}
+    return refusing == {each.node for each in placements}
+
+
+def await_shards(supervisor: Any, timeout_s: float) -> DeployProgress:
+    """It also waits for disks that are about to serve, but no disk makes it fail."""
     deadline = time.monotonic() + timeout_s
     while True:
-        progress = call(supervisor, time.monotonic() + _CALL_S, "progress")
+        progress: DeployProgress = call(supervisor, time.monotonic() + _CALL_S, "progress")
         for name, error in progress.failures.items():
             raise type(error)(f"{name}: {error}")
-        if not progress.waiting:
-            return
-        if time.monotonic() > deadline:
+        is_late = time.monotonic() > deadline
+        if not progress.waiting and (is_late or not progress.disks.settling):
+            return progress
+        if is_late:
             name, why = next(iter(progress.waiting.items()))
             raise DeploymentError(f"{name} is not serving after {timeout_s:g} s: {why}")
         time.sleep(0.05)

@@ -7,8 +7,9 @@ cut short can be run again, or run with the old config.
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -30,9 +31,11 @@ from kvcluster_actors.calls import NoSuchActorError, call, find_actor
 from kvcluster_actors.names import SUPERVISOR_NAME, namespace_of
 from kvcluster_actors.nodes import live_nodes
 from kvcluster_actors.release import installed_version
+from kvcluster_actors.shard import ShardState
 
 _DRAIN_S = 600.0
 _POLL_S = 0.1
+_DISK_KEYS = frozenset({"pool.disk_path", "pool.disk_size"})
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,17 @@ def roll(config: Config, geometry: Geometry | None, tell: Callable[[str], None])
     nodes = select_nodes(live_nodes(), config.placement, running.on_gpus)
     _require_installed(nodes, config.timeouts.start_s)
     stale = [s.placement for s in shards if s.placement and (is_new_model or changes(config, [s]))]
+    # Only a disk that is new to a shard can stop a roll-out. A broken one must not.
+    new_disks = {s.placement for s in shards if _DISK_KEYS.intersection(changes(config, [s]))}
     tell(f"Rolling out another {', '.join(changed)}")
     with contextlib.closing(_Rollout(config, geometry, nodes, tell)) as rollout:
-        rollout.run(supervisor, running.control, stale)
+        rollout.run(supervisor, running.control, stale, new_disks)
+    for path in sorted({each.config.pool.disk_path or "" for each in (running, *shards)}):
+        if path and path != config.pool.disk_path:
+            tell(
+                f"Delete {Path(path, config.name)} on every node: "
+                "its pages stay there, and no invalidation reaches them now"
+            )
     return Rolled(changed, rollout.done)
 
 
@@ -97,7 +108,9 @@ class _Rollout:
         self._directory = Directory(self._index.index, time.monotonic)
         self._orders = Commander(self._directory, self._mail.mail)
 
-    def run(self, supervisor: Any, control: str, stale: list[Placement]) -> None:
+    def run(
+        self, supervisor: Any, control: str, stale: list[Placement], new_disks: Container[Placement]
+    ) -> None:
         start_s = self._config.timeouts.start_s
         serving = {each.placement for each in self._directory.refresh().shards.values()}
         call(supervisor, time.monotonic() + start_s, "stop")
@@ -115,11 +128,12 @@ class _Rollout:
         ):
             # It also fails if a later roll-out has replaced our supervisor.
             on_ray.await_shards(supervisor, start_s)
-            drained = self._drain(placement)
+            record = self._record(placement)
+            drained = self._drain(placement, record)
             self._remove(placement)
             if self._stays(placement):
-                self._await_successor(placement)
-            self._note(drained)
+                self._await_successor(placement, needs_disk=placement in new_disks)
+            self._note(drained, self._stays(placement) and self._keeps_disk(record))
 
     def close(self) -> None:
         self._mail.close()
@@ -129,10 +143,19 @@ class _Rollout:
         has_slot = bool(placement.gpu) or placement.slot < self._config.placement.shards_per_node
         return has_slot and placement.node_id in self._node_ids
 
-    def _drain(self, placement: Placement) -> Drained:
+    def _keeps_disk(self, record: ShardRecord | None) -> bool:
+        """True if the shard's successor opens the slab that it writes to."""
+        disk, path = record and record.stats and record.stats.disk, self._config.pool.disk_path
+        if not (disk and path):
+            return False
+        return disk.state == "ready" and Path(disk.path).parent == Path(path, self._config.name)
+
+    def _drain(self, placement: Placement, record: ShardRecord | None) -> Drained:
         self._tell(f"Draining {placement.name}")
+        has_disk = record and record.stats and record.stats.disk
+        flush_s = record.read_timeouts().flush_s if record and has_disk else 0  # by its own config
         try:
-            return self._orders.drain(placement.name, None, _DRAIN_S)
+            return self._orders.drain(placement.name, None, _DRAIN_S + flush_s)
         except BaseException:
             with contextlib.suppress(KVClusterError):
                 self._orders.undrain(placement.name, None)
@@ -155,13 +178,18 @@ class _Rollout:
                     raise UnavailableError(f"Ray has not ended {name}")
                 time.sleep(_POLL_S)
 
-    def _await_successor(self, placement: Placement) -> None:
+    def _await_successor(self, placement: Placement, *, needs_disk: bool) -> None:
         timeouts = self._config.timeouts
         deadline, failing_since = time.monotonic() + timeouts.start_s, None
         while True:
             try:
                 actor = self._find(placement.actor_name)
-                why = call(actor, deadline, "ensure_started", self._geometry).index_failure
+                state: ShardState = call(actor, deadline, "ensure_started", self._geometry)
+                why = state.index_failure
+                if needs_disk and state.is_disk_refused:
+                    why, deadline = state.disk_trouble, time.monotonic()
+                elif needs_disk and state.is_disk_settling and not state.slab:
+                    why = "its disk has not opened"
                 if why is None:
                     return
             except UnavailableError as error:
@@ -177,10 +205,11 @@ class _Rollout:
                     "The other shards go on; roll out a corrected config, or the old one"
                 )
 
-    def _note(self, drained: Drained) -> None:
+    def _note(self, drained: Drained, keeps_disk: bool = False) -> None:
         self.done.append(drained)
-        moved, lost = format_size(drained.moved_bytes), format_size(drained.left_bytes)
-        self._tell(f"{drained.shards[0]} is done: {moved} went to peers, and {lost} was lost")
+        moved, left = format_size(drained.moved_bytes), format_size(drained.left_bytes)
+        fate = "was left to its disk" if keeps_disk else "was lost"
+        self._tell(f"{drained.shards[0]} is done: {moved} went to peers, and {left} {fate}")
 
     def _record(self, placement: Placement) -> ShardRecord | None:
         live = self._directory.refresh().shards.values()
