@@ -90,6 +90,11 @@ def die_if_first(flag, *_):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def write_half_and_die(_, slab, offset, pages):
+    slab.write(offset, pages[: len(pages) // 8192 * 4096])
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def stall(flag, *_):
     """Makes the file, and waits until the test removes it."""
     Path(flag).touch()
