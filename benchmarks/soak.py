@@ -1,4 +1,4 @@
-"""Engines check every byte that they load, while shards, clients and Redis fail under them."""
+"""Engines check every byte that they load, while shards, disks, clients and Redis fail."""
 
 import json
 import logging
@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
+from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ import typer
 import kvcluster
 from benchmarks.report import this_machine
 from benchmarks.soak_clients import Client, Job, shared_versions
+from benchmarks.soak_disks import DiskFaults, own_disk_path
 from benchmarks.soak_drills import Drills, Invalidator
 from benchmarks.soak_engine import Tally
 from benchmarks.soak_faults import RECOVERY_LIMIT_S, Faults, listening_on, shard_records, wait_until
@@ -28,23 +30,24 @@ from kvcluster.config.files import load_config
 from kvcluster.config.schema import Config, Timeouts
 from kvcluster.deploy.local import find_redis_server
 
-HOST_PAGES = 1024
+HOST_PAGES, DISK_PAGES = 1024, 3072
 # A paused client outlasts these, and a fence that a dying supervisor leaves ends within the run.
-TIMEOUTS = Timeouts(pull_s=3, lease_s=4, invalidate_s=10)
+TIMEOUTS = Timeouts(pull_s=3, lease_s=4, invalidate_s=10, disk_wait_s=20)
 # Each rank's node and shard. The first two clients find their pages on each other's shards. The
 # last has one rank, so its pages are a second layout, and it and the others re-slice each other's.
 CLIENT_PLACES = (((0, 0), (0, 1)), ((0, 1), (0, 0)), ((1, 0), (1, 1)), ((0, 0),))
-NUM_CONVERSATIONS = 4 * 4 * (POOL_PAGES + HOST_PAGES) // (TP * MAX_BLOCKS)  # four times what fits
+NUM_CONVERSATIONS = 4 * 4 * (POOL_PAGES + HOST_PAGES) // (TP * MAX_BLOCKS)  # four times the memory
 _CALM_S = 2
-_KINDS = (*Drills.KINDS, *Faults.KINDS)
+_KINDS = (*Drills.KINDS, *DiskFaults.KINDS, *Faults.KINDS)
 _MUST_BE_ZERO = (*Tally.FAILURES, "leaked_leases", "leaked_bytes", "stale_entries")
 
 
-def config_for(device: str) -> Config:
+def config_for(device: str, disk_path: Path) -> Config:
     sizes = {"size": POOL_PAGES * PAGE_BYTES, "host_size": HOST_PAGES * PAGE_BYTES}
+    disk = {"disk_path": disk_path, "disk_size": DISK_PAGES * PAGE_BYTES}
     return load_config(
         {
-            "pool": sizes | {"device": device},
+            "pool": sizes | disk | {"device": device},
             "placement": {"shards_per_node": 2},
             "tensor_parallel": TP,
             "timeouts": TIMEOUTS.model_dump(),
@@ -53,7 +56,7 @@ def config_for(device: str) -> Config:
 
 
 class Soak:
-    def __init__(self, cluster: Cluster, seed: int, stack: ExitStack) -> None:
+    def __init__(self, cluster: Cluster, disk_path: Path, seed: int, stack: ExitStack) -> None:
         self._rng = rng = random.Random(seed)
         self._cluster = cluster
         self._clients, versions = [], shared_versions()
@@ -70,6 +73,7 @@ class Soak:
             stack.callback(client.kill)
         self._drills = Drills(cluster, TIMEOUTS, rng)
         self._faults = Faults(cluster, self._clients, TIMEOUTS, rng)
+        self._disks = DiskFaults(cluster, disk_path, rng)
         self._invalidator = Invalidator(cluster, versions, TIMEOUTS)
         spared = {
             "shard": listening_on(shard_records(cluster)[0].socket),
@@ -90,6 +94,7 @@ class Soak:
             for kind in self._deal():
                 if corrupt:
                     self._faults.corrupt()
+                self._disks.scribble_on_pages()
                 for _ in range(_CALM_S):
                     time.sleep(1)
                     self._gauges.sample()
@@ -108,14 +113,18 @@ class Soak:
         left = {"leaked_leases": 0, "leaked_bytes": 0, "stale_entries": 0}
 
         def nothing_is_left() -> bool:
-            tiers = [tier for shard in self._read_shards() for tier in (shard, shard["host"])]
+            shards = self._read_shards()
+            memory = [tier for shard in shards for tier in (shard, shard["host"])]
+            disks = [shard["disk"] for shard in shards]
+            tiers = memory + disks
             left["leaked_leases"] = sum(tier["leases"] for tier in tiers)
             left["leaked_bytes"] = sum(
-                t["used_bytes"] - sum(t["sub_pools"].values()) for t in tiers
+                t["used_bytes"] - sum(t["sub_pools"].values()) for t in memory
             )
             num_pages = sum(tier["pages"] for tier in tiers)
             left["stale_entries"] = abs(index_entries(self._gauges.redis) - num_pages)
-            return len(tiers) == 8 and not any(left.values())
+            is_writing = any(disk["queued_pages"] for disk in disks)
+            return len(shards) == 4 and not is_writing and not any(left.values())
 
         if not wait_until(nothing_is_left, TIMEOUTS.lease_s + TIMEOUTS.lapse_s):
             self._failures.append("the cluster did not come to rest")
@@ -126,7 +135,9 @@ class Soak:
         tallies = [tally for client in self._clients for tally in client.tallies]
         every = [*tallies, self._drills.tally, self._invalidator.tally]
         counts = _summed(tallies, Tally.TRAFFIC) | _summed(every, Tally.FAILURES) | left
+        counters = sum(map(Counter, self._shard_counters.values()), Counter[str]())
         coverage = _summed(every, Tally.COVERAGE)
+        coverage["damaged_disk_pages"] = counters["damaged_disk_pages"]
         uncovered = [name for name, count in coverage.items() if not count]
         num_faults = sum(map(len, self._recoveries.values()))
         trends, recoveries = self._gauges.trends(), sorted(self._recoveries.items())
@@ -150,14 +161,14 @@ class Soak:
             if None in (flat := {each.flat for each in trends.values()})
             else all(flat),
             "resources": {name: asdict(each) for name, each in trends.items()},
-            "shard_counters": dict(sum(map(Counter, self._shard_counters.values()), Counter())),
+            "shard_counters": dict(counters),
             "failures": failures,
         }
 
     def _deal(self) -> Iterator[str]:
         """Every kind once, in a seeded order, and then again. The first round starts with the
         drills, so that a short run has them too."""
-        for kinds in (Drills.KINDS, Faults.KINDS):
+        for kinds in (Drills.KINDS, _KINDS[len(Drills.KINDS) :]):
             yield from self._rng.sample(kinds, len(kinds))
         while True:
             yield from self._rng.sample(_KINDS, len(_KINDS))
@@ -165,13 +176,16 @@ class Soak:
     def _strike(self, kind: str) -> bool:
         """Recovery counts from the kill or the freeze, or from the end of a pause or a drill."""
         try:
-            strike = getattr(self._drills if kind in Drills.KINDS else self._faults, kind)
-            is_over = strike() or (lambda: True)
+            (striker,) = (e for e in (self._drills, self._disks, self._faults) if kind in e.KINDS)
+            is_over = getattr(striker, kind)() or (lambda: True)
         except KVClusterError as error:
             self._failures.append(f"{kind} failed: {error}")
             return False
         began_at = time.monotonic()
-        recovered = wait_until(lambda: is_over() and self._drills.is_whole(), RECOVERY_LIMIT_S)
+        recovered = wait_until(
+            lambda: is_over() and self._drills.is_whole() and self._disks.are_ready(),
+            RECOVERY_LIMIT_S,
+        )
         self._recoveries[kind].append(round(time.monotonic() - began_at, 2))
         if not recovered:
             self._failures.append(f"no recovery from {kind} in {RECOVERY_LIMIT_S:g} s")
@@ -190,9 +204,12 @@ def _summed(tallies: list[Tally], names: tuple[str, ...]) -> dict[str, int]:
 def run(seconds: float, seed: int, corrupt: bool, device: str = "cpu") -> dict[str, Any]:
     if not find_redis_server():
         raise KVClusterError("the soak needs redis-server or valkey-server; run `make setup`")
-    config = config_for(device)
-    with kvcluster.local(soak_model(), nodes=2, config=config) as cluster, ExitStack() as stack:
-        soak = Soak(cluster, seed, stack)
+    with (
+        own_disk_path() as disk_path,
+        kvcluster.local(soak_model(), nodes=2, config=config_for(device, disk_path)) as cluster,
+        ExitStack() as stack,
+    ):
+        soak = Soak(cluster, disk_path, seed, stack)
         soak.run(seconds, corrupt)
         left = soak.settle()
     settings = {"seconds": seconds, "seed": seed, "corrupt": corrupt, "device": device}
@@ -221,7 +238,7 @@ def command(
     ] = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Check every loaded byte on a local cluster, while its processes are killed and frozen."""
+    """Check every loaded byte on a local cluster, while its processes and disks fail."""
     logging.getLogger("kvcluster").setLevel(logging.ERROR)  # outages are the point here
     report = run(seconds, seed, corrupt, device)
     if as_json:

@@ -4,12 +4,13 @@ import contextlib
 import itertools
 import random
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-from benchmarks.soak_engine import Engine, Tally, Versions, attach_ranks, remote_bytes
-from benchmarks.soak_faults import listening_on, shard_records, wait_until
+from benchmarks.soak_engine import Engine, Tally, Versions, attach_ranks, is_in_own_memory
+from benchmarks.soak_faults import RECOVERY_LIMIT_S, listening_on, shard_records, wait_until
 from benchmarks.soak_prompts import INVALIDATED_SALT, LONG_BLOCKS, TP, Prompt
 from kvcluster import Cluster, KVClusterError
 from kvcluster.client.pages import Copy
@@ -20,6 +21,7 @@ _SHORT_BLOCKS = 6
 _FLOOD_PROMPTS = 3  # long ones, which together are more than a shard holds
 _PIN_S = _DRAIN_S = 30.0
 _ROOM_S = 5.0  # the clients' leases and pins may leave a shard no room for a while
+_WRITE_S = 0.5  # within which a saved page is usually on disk
 _INVALIDATE_EVERY_S = 7.0
 
 
@@ -35,6 +37,7 @@ class Drills:
         "drain_shard",
         "kill_only_owner_mid_stream",
         "kill_one_owner_mid_stream",
+        "restart_from_disk",
     )
 
     def __init__(self, cluster: Cluster, timeouts: Timeouts, rng: random.Random) -> None:
@@ -52,7 +55,7 @@ class Drills:
     def is_whole(self) -> bool:
         """Every shard takes a new prompt, the index lists it, and the next shard pulls it."""
         for owner, puller in itertools.pairwise([*self._engines, self._engines[0]]):
-            prompt = Prompt.private(next(self._numbers), _SHORT_BLOCKS)
+            prompt = self._private(_SHORT_BLOCKS)
             if not (
                 owner.save(prompt) == prompt.num_tokens
                 and self._cluster.lookup(prompt.request).tokens == prompt.num_tokens
@@ -69,7 +72,8 @@ class Drills:
             for _ in range(_FLOOD_PROMPTS):
                 self._saved(LONG_BLOCKS, engine)
             with engine.hold(prompt, 0) as hit:
-                is_kept = engine.read(prompt, 0, hit) == prompt.num_tokens and not remote_bytes(hit)
+                is_kept = engine.read(prompt, 0, hit) == prompt.num_tokens
+                is_kept &= is_in_own_memory(hit)
             self.tally.pins_kept_through_a_flood += is_pinned and is_kept
             self.tally.lost_pins += is_pinned and not is_kept
 
@@ -124,8 +128,26 @@ class Drills:
         has_changed_holder = hit.pulled_bytes.get("mapped") != expected.get("mapped")
         self.tally.mid_stream_failovers += has_killed() and is_whole and has_changed_holder
 
+    def restart_from_disk(self) -> None:
+        """A shard with two prompts on disk is killed, and one is invalidated while it is away.
+        Another shard must then load the other prompt, and no shard that one."""
+        number, other = self._rng.sample(range(1, len(self._shards)), 2)
+        owner, loader, shard = self._engines[number], self._engines[other], self._shards[number]
+        voided, kept = (self._saved(_SHORT_BLOCKS, owner) for _ in range(2))
+        time.sleep(_WRITE_S)
+        listening_on(shard.socket).kill()
+        self._cluster.invalidate(salt=voided.request.salt)
+        self.tally.invalidations += 1
+        wait_until(lambda: owner.save(self._private(1)), RECOVERY_LIMIT_S)
+        is_kept = wait_until(lambda: loader.load(kept) == kept.num_tokens, _ROOM_S)
+        self.tally.hits_after_restart += is_kept
+        self.tally.served_after_invalidation += bool(owner.load(voided) or loader.load(voided))
+
+    def _private(self, num_blocks: int) -> Prompt:
+        return Prompt.private(next(self._numbers), num_blocks)
+
     def _saved(self, num_blocks: int, engine: Engine) -> Prompt:
-        prompt = Prompt.private(next(self._numbers), num_blocks)
+        prompt = self._private(num_blocks)
         wait_until(lambda: engine.save(prompt) == prompt.num_tokens, _ROOM_S)
         return prompt
 
@@ -133,12 +155,12 @@ class Drills:
     def _long_prompt_on(self, *engines: Engine) -> Iterator[Prompt]:
         """Each engine holds it on its own shard, since a long prompt that nobody has used yet is
         among the first to be evicted."""
-        prompt = Prompt.private(next(self._numbers), LONG_BLOCKS)
+        prompt = self._private(LONG_BLOCKS)
 
         def is_kept_by(engine: Engine) -> bool:
             engine.save(prompt)
             hits = [holds.enter_context(engine.hold(prompt, rank)) for rank in range(TP)]
-            return all(hit.tokens == prompt.num_tokens and not remote_bytes(hit) for hit in hits)
+            return all(hit.tokens == prompt.num_tokens and is_in_own_memory(hit) for hit in hits)
 
         def is_kept_by_all() -> bool:
             holds.close()

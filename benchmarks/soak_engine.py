@@ -19,6 +19,7 @@ from kvcluster import Cluster, Rank, Worker
 from kvcluster.client.hit import Hit
 from kvcluster.config.schema import Timeouts
 from kvcluster.copy.paged import Layers
+from kvcluster.routing.speeds import OWN_DISK
 
 _SLACK_S = 1.0  # for the copy itself, and for waiting for a core
 
@@ -35,6 +36,8 @@ class Tally(ctypes.Structure):
         "hits_on_every_rank",
         "streamed_hits_larger_than_pool",
         "resliced_hits",
+        "hits_from_disk",
+        "hits_after_restart",
         "pins",
         "pins_kept_through_a_flood",
         "drains",
@@ -93,7 +96,11 @@ def is_resliced(hit: Hit) -> bool:
 
 
 def remote_bytes(hit: Hit) -> int:
-    return sum(num_bytes for source, num_bytes in hit.pulled_bytes.items() if source != "host")
+    return sum(n for source, n in hit.pulled_bytes.items() if source not in ("host", OWN_DISK))
+
+
+def is_in_own_memory(hit: Hit) -> bool:
+    return not any(n for source, n in hit.pulled_bytes.items() if source != "host")
 
 
 @dataclass(frozen=True)
@@ -142,6 +149,7 @@ class Engine:
                 tally.wrong_bytes += checked.wrong_bytes
                 tally.served_after_invalidation += checked.stale_bytes > 0
             tally.resliced_hits += is_resliced(hit)
+            tally.hits_from_disk += hit.pulled_bytes.get(OWN_DISK, 0) > 0
             tally.hits += 1
             tally.hits_after_invalidation += oldest > 0
             tally.streamed_hits_larger_than_pool += remote_bytes(hit) > POOL_PAGES * PAGE_BYTES

@@ -49,6 +49,8 @@ def test_a_short_soak_passes():
     assert report["served_after_invalidation"] == report["lost_pins"] == 0
     assert report["coverage"]["streamed_hits_larger_than_pool"] > 0
     assert report["coverage"]["resliced_hits"] > 0
+    assert report["coverage"]["hits_from_disk"] > 0
+    assert report["coverage"]["damaged_disk_pages"] > 0
     assert report["uncovered"] == [name for name, n in report["coverage"].items() if not n]
     assert report["faults"] > 0
     assert report["recovery_s"] > 0
