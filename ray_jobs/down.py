@@ -1,4 +1,4 @@
-"""Stops a deployment, which empties its cache.
+"""Stops a deployment, which loses what is not on its disks.
 
 ray job submit --working-dir . -- python ray_jobs/down.py configs/laptop.yaml
 """

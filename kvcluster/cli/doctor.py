@@ -11,14 +11,14 @@ from pathlib import Path
 from kvcluster.config.files import load_config
 from kvcluster.config.schema import Config
 from kvcluster.deploy import on_ray
-from kvcluster.deploy.checkup import Finding, Machine, examine, redis_verdict
+from kvcluster.deploy.checkup import Finding, Machine, disk_findings, examine, redis_verdict
 from kvcluster.deploy.on_nodes import live_nodes, start_on
 from kvcluster.errors import DeploymentError, KVClusterError
 from kvcluster.index.directory import Directory
 from kvcluster.index.opening import open_index
 from kvcluster.memory.gpus import visible_gpus
 from kvcluster.protocol.records import ShardRecord
-from kvcluster.shard.placement import number_nodes, select_nodes
+from kvcluster.shard.placement import LOCAL_NODE_LABEL, number_nodes, select_nodes
 
 _HERE = "this machine"
 _MOSTLY_TCP_BYTES = 1 << 30  # TCP serves the first pulls, while NCCL joins
@@ -80,6 +80,8 @@ def _on_the_cluster(config: Config) -> Iterator[Finding]:
     yield Finding("redis", _HERE, *redis_verdict(config))
     yield from _shards(config, shards)
     yield from _refused_workers(shards)
+    for shard in shards:
+        yield from disk_findings(shard)
     numbers = number_nodes(nodes, [each.placement.actor_name for each in shards])
     waits = {}
     for node in sorted(nodes, key=lambda each: numbers[each.id]):
@@ -89,6 +91,7 @@ def _on_the_cluster(config: Config) -> Iterator[Finding]:
             on_gpus=on_gpus,
             num_gpus=node.num_gpus,
             shards=shards,
+            local_number=numbers[node.id] if LOCAL_NODE_LABEL in node.labels else None,
         )
         timeout_s = config.timeouts.start_s + len(shards) * config.timeouts.call_s
         waits[machine.name] = start_on(node, examine, config, machine, timeout_s=timeout_s)
@@ -135,6 +138,7 @@ def _shards(config: Config, shards: list[ShardRecord]) -> Iterator[Finding]:
         yield Finding("shards", name, "fail", why, fix)
     for shard in shards:
         counters = Counter(shard.stats.counters if shard.stats else {})
+        del counters["failed_pulls.disk"]  # no fault of a link, and the disk's own shard counts it
         if shard.draining:
             fix = f"if it is to stay, run `kvcluster drain {shard.name} --undo`"
             yield Finding("shards", shard.name, "warn", "it is draining", fix)

@@ -38,10 +38,14 @@ def run(
             print(json.dumps({"shards": back}) if as_json else f"Back at work: {', '.join(back)}.")
             return
         drained = cluster.drain(shard, node=node, timeout_s=timeout_s)
+        live = ClusterControls(cluster).live_shards()
+    disks = [s.stats.disk for s in live if s.name in drained.shards and s.stats and s.stats.disk]
     text = (
         f"Drained {', '.join(drained.shards)}: {format_size(drained.moved_bytes)} went to peers, "
-        f"and {format_size(drained.left_bytes)} has no other copy."
+        f"and {format_size(drained.left_bytes)} is on no peer."
     )
+    if any(disk.state != "failed" for disk in disks):
+        text += " Pages on disk stay there, and serve again when their shard returns."
     print(json.dumps(asdict(drained)) if as_json else text)
 
 

@@ -70,20 +70,35 @@ def _draw(state: dict[str, Any], ascii_only: bool) -> RenderableType:
             " of ".join(below) or "-",
             ", ".join(workers) or "-",
         )
-        for name, tier in {"pool": shard, "host": host}.items():
+        for name, tier in {"pool": shard, "host": host, "disk": shard["disk"]}.items():
             for number, (band, stored) in enumerate(tier["sub_pools"].items() if tier else ()):
                 colour = _COLOURS[number % len(_COLOURS)]
                 bar = _bar(stored / tier["pool_bytes"], colour, ascii_only)
                 bands.add_row(shard["name"], name, band, bar, format_size(stored))
     title = Text(f"{state['name']}: {model}; {state['index']} index")
-    tables = (table for table in (bands, _models(state), _tenants(state)) if table.rows)
-    return Group(title, shards, *(Group("", table) for table in tables))
+    tables = [each for each in (_disks(state), bands, _models(state), _tenants(state)) if each.rows]
+    troubles = [
+        Text(f"{shard['name']}'s disk: {shard['disk']['failure']}", "yellow")
+        for shard in state["shards"]
+        if shard["disk"] and shard["disk"]["failure"]
+    ]
+    return Group(title, shards, *(Group("", each) for each in (*tables, *troubles)))
+
+
+def _disks(state: dict[str, Any]) -> Table:
+    table = Table("Shard", "Disk", "Used", "Size", "Pages", "Queued pages", box=None)
+    for shard in state["shards"]:
+        if disk := shard["disk"]:
+            sizes = map(format_size, (disk["used_bytes"], disk["pool_bytes"]))
+            counts = map(str, (disk["pages"], disk["queued_pages"]))
+            table.add_row(shard["name"], disk["state"], *sizes, *counts)
+    return table
 
 
 def _models(state: dict[str, Any]) -> Table:
-    table = Table("Model", "In pools", "In host tiers", "Workers", box=None)
+    table = Table("Model", "In pools", "In host tiers", "On disks", "Workers", box=None)
     for name, model in state["models"].items():
-        sizes = map(format_size, (model["pool_bytes"], model["host_bytes"]))
+        sizes = (format_size(model[key]) for key in ("pool_bytes", "host_bytes", "disk_bytes"))
         table.add_row(name, *sizes, str(model["workers"]))
     return table
 

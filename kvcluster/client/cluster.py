@@ -268,6 +268,7 @@ class Cluster:
         self, shard: str | None = None, *, node: int | None = None, timeout_s: float = 600.0
     ) -> Drained:
         """The named shard, or all of a node's, hand their contents to peers and take no more.
+        Each then writes its memory to its disk, if it has one. `timeout_s` is for both steps.
 
         Raises `UnavailableError` if one dies or is not done in time. It then stays draining.
         """

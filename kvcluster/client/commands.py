@@ -38,7 +38,8 @@ class Drained:
     shards: tuple[str, ...]
     moved_bytes: int
     left_bytes: int
-    """What no peer had or could take. It is lost when the shard goes."""
+    """What was in memory, and no peer had or could take. It is lost when the shard goes, unless
+    the shard returns to a disk that has it."""
 
 
 class Commander:

@@ -1,6 +1,6 @@
 """Finds a request's first missing block and, where the cluster knows, why it is missing."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 
 from kvcluster.client.commands import Commander
@@ -8,10 +8,11 @@ from kvcluster.client.lookup import profiles_of
 from kvcluster.client.search import hasher_for, with_slicings
 from kvcluster.errors import DeploymentError, RequestHashError
 from kvcluster.index.directory import Members
-from kvcluster.index.interface import Entry, Index
+from kvcluster.index.interface import Entry, Index, TierKind
 from kvcluster.keys.hasher import BlockHashes
 from kvcluster.keys.request import Request
-from kvcluster.store.hits import longest_hit, shared_prefix
+from kvcluster.protocol.records import DiskTierStats
+from kvcluster.store.hits import longest_hit, needed, shared_prefix
 from kvcluster.store.profiles import Profile
 
 _Why = tuple[str, str]
@@ -34,6 +35,11 @@ class Explainer:
         self._index = index
         self._commander = orders
         self._members = members
+        self._disks: dict[str, DiskTierStats] = {
+            shard.name: shard.stats.disk
+            for shard in members.shards.values()
+            if shard.stats and shard.stats.disk
+        }
 
     def explain(self, request: Request, worker: str | None) -> Explanation:
         """For the named worker, or else for the one with the longest hit."""
@@ -60,12 +66,15 @@ class Explainer:
         present = [self._live_tags(entries) for entries in listed]
         rows = [[tag in tags for tags in present] for tag in tails]
         hit = longest_hit(rows, list(tails.values()), limit)
+        on_disk = ""
+        if num_blocks := self._num_on_disk(listed, tails, hit):
+            on_disk = f"; {num_blocks * size:,} of the cached tokens would be read from disk"
         if hit == limit:
             whole = "complete", "every whole block before the last token is cached"
             short = "too_short", f"a hit needs a whole block of {size} tokens, and one token more"
             reason, detail = whole if limit else short
             return Explanation(
-                tokens=num_tokens, cached_tokens=hit * size, reason=reason, detail=detail
+                tokens=num_tokens, cached_tokens=hit * size, reason=reason, detail=detail + on_disk
             )
         # With windows or states, what ends the hit may lie well past it.
         reach = shared_prefix(rows, list(tails.values()), limit)
@@ -77,6 +86,7 @@ class Explainer:
             or (_no_boundary(reach * size) if reach > hit and None in tails.values() else None)
             or self._partial(profile, absent)
             or self._cached_otherwise(profile, request, hit * size)
+            or self._unserved(self._disks)
             or _unknown(request, range(hit * size, (hit + 1) * size))
         )
         return Explanation(
@@ -84,7 +94,7 @@ class Explainer:
             cached_tokens=hit * size,
             missing_block=hit,
             reason=reason,
-            detail=detail,
+            detail=detail + on_disk,
         )
 
     def _listed(self, hashes: BlockHashes) -> list[tuple[Entry, ...]]:
@@ -95,17 +105,51 @@ class Explainer:
     def _live_tags(self, entries: Collection[Entry]) -> set[bytes]:
         return {each.slice_tag for each in entries if each.incarnation in self._members.shards}
 
+    def _num_on_disk(
+        self, listed: list[tuple[Entry, ...]], tails: Mapping[bytes, int | None], hit: int
+    ) -> int:
+        """Counts the hit's blocks that need a page which is in no shard's memory."""
+        in_memory = [
+            self._live_tags([each for each in entries if each.tier is not TierKind.DISK])
+            for entries in listed[:hit]
+        ]
+        needs = ((tag, block) for tag, tail in tails.items() for block in needed(tail, hit))
+        return len({block for tag, block in needs if tag not in in_memory[block]})
+
     def _departed(self, keys: list[bytes]) -> _Why | None:
         if not (departures := self._commander.recall(keys)):
             return None
-        age_s, cause, shard = min(departures)
-        return cause, f"{shard} {cause} it {age_s:,.0f} s ago"
+        age_s, how, shard = min(departures)
+        (cause, _, tier), ago = how.partition("."), f"{age_s:,.0f} s ago"
+        disk = self._disks.get(shard)
+        if cause == "damaged":
+            return cause, f"{shard} found it damaged on its disk {ago}"
+        if cause == "evicted" and tier:
+            return cause, f"{shard} evicted it from its disk {ago}"
+        if cause == "evicted" and disk:
+            why = "has no copy" if disk.state == "ready" else f"is {disk.state}"
+            return cause, f"{shard} evicted it from memory {ago}, and its disk {why}"
+        # A disk that fails drops its pages as an invalidation would.
+        failed = self._unserved([shard]) if tier and disk else None
+        return failed or (cause, f"{shard} {cause} it {ago}")
+
+    def _unserved(self, shards: Iterable[str]) -> _Why | None:
+        """The index lists nothing of a disk that does not serve, so it may have any block."""
+        names = sorted(each for each in shards if self._disks[each].state != "ready")
+        if not names:
+            return None
+        disk = self._disks[names[0]]
+        detail = f"it may be on a disk that does not serve: {names[0]}'s is {disk.state}"
+        detail += f" ({disk.failure})" if disk.failure else ""
+        detail += f", and `kvcluster status` shows {len(names) - 1} more" if names[1:] else ""
+        return "disk_unavailable", detail
 
     def _lost(self, entries: Collection[Entry], absent: list[bytes]) -> _Why | None:
         void = {e.slice_tag for e in entries if e.incarnation not in self._members.shards}
         if void.isdisjoint(absent):
             return None
-        return "shard_lost", "the shard that held it has stopped or restarted"
+        lost = "shard_lost", "the shard that held it has stopped or restarted"
+        return self._unserved(self._disks) or lost
 
     def _partial(self, profile: Profile, absent: list[bytes]) -> _Why | None:
         whole = {tag for tag, tail in profile.slices if tail is None}

@@ -38,12 +38,13 @@ def describe(name: str, index_kind: str, members: Members) -> dict[str, Any]:
 
 def _models(members: Members) -> dict[str, dict[str, int]]:
     models: defaultdict[str, Counter[str]] = defaultdict(
-        lambda: Counter(pool_bytes=0, host_bytes=0, workers=0)
+        lambda: Counter(pool_bytes=0, host_bytes=0, disk_bytes=0, workers=0)
     )
     for worker in members.workers.values():
         models[worker.profile.model]["workers"] += 1
     for stats in filter(None, (shard.stats for shard in members.shards.values())):
-        for field, tier in (("pool_bytes", stats), ("host_bytes", stats.host)):
+        tiers = ("pool_bytes", stats), ("host_bytes", stats.host), ("disk_bytes", stats.disk)
+        for field, tier in tiers:
             for model, num_bytes in tier.models.items() if tier else ():
                 models[model][field] += num_bytes
     return {model: dict(totals) for model, totals in sorted(models.items())}

@@ -36,7 +36,7 @@ def require_rollable(name: str, changed: list[str]) -> None:
 def unrollable(name: str, obstacles: list[str]) -> DeploymentError:
     return DeploymentError(
         f"{name!r} is already deployed with another {', '.join(obstacles)}, which cannot be "
-        f"rolled out; run `kvcluster down {name}` first, which empties the cache"
+        f"rolled out; run `kvcluster down {name}` first, which empties its memory tiers"
     )
 
 

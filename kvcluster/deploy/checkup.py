@@ -1,5 +1,6 @@
 """What `kvcluster doctor` checks on one machine. It needs no Ray, and changes nothing."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -7,12 +8,14 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any, Literal
 
 from kvcluster.config.schema import REDIS_URL_VARIABLE, Config
 from kvcluster.config.sizes import format_size
 from kvcluster.config.urls import redact
 from kvcluster.copy import host_copy
+from kvcluster.disk.slab import SLAB_NAME
 from kvcluster.errors import ConfigError, KVClusterError, one_line
 from kvcluster.index.opening import MEMORY_SCHEME
 from kvcluster.index.redis_server import RedisServer
@@ -20,12 +23,19 @@ from kvcluster.memory.cuda import import_cupy
 from kvcluster.memory.device import require_fit
 from kvcluster.memory.gpus import visible_gpus
 from kvcluster.memory.host import SHARED_MEMORY_FOLDER, available_bytes
-from kvcluster.protocol.records import ShardRecord
+from kvcluster.protocol.records import Placement, ShardRecord
 from kvcluster.rpc.sockets import connect_local
 from kvcluster.shard.media import gpu_transfer_bytes
 
 Status = Literal["ok", "warn", "fail", "skip"]
 _Verdict = tuple[Status, str] | tuple[Status, str, str]
+
+_DISK_FAULTS = ("damaged_disk_pages", "failed_disk_reads", "failed_disk_writes")
+_MOUNTS = Path("/proc/self/mountinfo")
+_PASSING_FILESYSTEMS = {
+    "tmpfs": "takes memory, and is lost with the machine or the pod",
+    "overlay": "is lost with the container",
+}
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,8 @@ class Machine:
     num_gpus: int
     shards: Sequence[ShardRecord] = ()
     """All of the deployment's live ones."""
+    local_number: int | None = None
+    """Its number, if it is a node of local mode."""
 
 
 def examine(config: Config, machine: Machine) -> list[Finding]:
@@ -60,6 +72,7 @@ def examine(config: Config, machine: Machine) -> list[Finding]:
         "nccl": _nccl(config, has_cuda=cuda[0] == "ok"),
         "shared_memory": _shared_memory(config, machine.on_gpus, to_start),
         "host_memory": _host_memory(config, to_start),
+        "disk": _disk(config, machine, planned),
         "host_copy": _host_copy(machine.on_gpus),
     }
     found = [Finding(check, machine.name, *verdict) for check, verdict in verdicts.items()]
@@ -145,6 +158,58 @@ def _host_memory(config: Config, to_start: int) -> _Verdict:
     return _room(available_bytes(), to_start * config.pool.host_size, fix)
 
 
+def _disk(config: Config, machine: Machine, num_shards: int) -> _Verdict:
+    if not (config.pool.disk_path and config.pool.disk_size):
+        return "skip", "there is no disk tier"
+    path, size = Path(config.pool.disk_path), config.pool.disk_size
+    if not os.path.isdir(path.parent):
+        fix = "mount or create it, or correct pool.disk_path"
+        return "fail", f"there is no folder {path.parent}", fix
+    ours = path / config.name
+    nearest = next(each for each in (ours, path, path.parent) if os.path.lexists(each))
+    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
+        fix = "make it a folder of the user who runs Ray, on a filesystem that is not read-only"
+        return "fail", f"{nearest} is not a writable folder", fix
+    needed = sum(
+        max(size - _allocated_bytes(ours / _disk_folder(machine, slot) / SLAB_NAME), 0)
+        for slot in range(num_shards)
+    )
+    free = shutil.disk_usage(nearest).free
+    detail = f"{format_size(free)} free at {nearest}"
+    detail += f", and the slabs need {format_size(needed)} more" if needed else ""
+    if needed > free:
+        return "fail", detail, "free some room there, or lower pool.disk_size, which is per shard"
+    if drawback := _PASSING_FILESYSTEMS.get(kind := _filesystem_of(nearest)):
+        fix = "put pool.disk_path on a local drive, which a container gets as a volume"
+        return "warn", f"{detail}; it is on {kind}, which {drawback}", fix
+    return "ok", detail
+
+
+def _disk_folder(machine: Machine, slot: int) -> str:
+    number = machine.local_number
+    is_local = number is not None
+    return Placement(
+        node=number or 0, node_id="", slot=slot, gpu=None, is_local=is_local
+    ).disk_folder
+
+
+def _allocated_bytes(path: Path) -> int:
+    try:
+        return path.stat().st_blocks * 512
+    except OSError:
+        return 0
+
+
+def _filesystem_of(path: Path) -> str:
+    """Returns its type, such as `ext4`, or nothing if the kernel does not list its device."""
+    with contextlib.suppress(OSError):
+        device = path.stat().st_dev
+        for line in _MOUNTS.read_text(errors="replace").splitlines():
+            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                return line.partition(" - ")[2].partition(" ")[0]
+    return ""
+
+
 def _host_copy(on_gpus: bool) -> _Verdict:
     if on_gpus:
         return "skip", "its pools are on GPUs"
@@ -186,3 +251,31 @@ def _link(shard: ShardRecord, own: list[ShardRecord], timeout_s: float) -> _Verd
     if any(speeds):
         detail += f"; pulls ran at {format_size(max(speeds))}/s"
     return "ok", detail
+
+
+def disk_findings(shard: ShardRecord) -> Iterator[Finding]:
+    """What a live shard says of its own disk."""
+    if not (shard.stats and (disk := shard.stats.disk)):
+        return
+    counts = {name: n for name in _DISK_FAULTS if (n := shard.stats.counters.get(name))}
+    verdict: _Verdict
+    if disk.state == "failed":
+        fix = "do as the cause says; the shard serves from memory meanwhile"
+        verdict = "fail", disk.failure or "it has failed", fix
+    elif disk.state == "waiting" and disk.failure:
+        fix = "start the nodes that have the other disks, or let timeouts.disk_wait_s pass"
+        verdict = "warn", f"it is waiting: {disk.failure}", fix
+    elif disk.failure or counts:
+        parts = [f"in the last minute: {disk.failure}"] if disk.failure else []
+        if counts:
+            parts.append(f"since it started: {', '.join(f'{n} {k}' for k, n in counts.items())}")
+        fix = f"check the drive under {disk.path} with dmesg and smartctl"
+        verdict = "warn", "; ".join(parts), fix
+    else:
+        used, size = format_size(disk.used_bytes), format_size(disk.pool_bytes)
+        verdict = "ok", f"it is {disk.state}, with {used} of {size} used"
+    yield Finding("disk", shard.name, *verdict)
+    if disk.state == "ready" and (num_pages := shard.stats.counters.get("unwritten_disk_pages")):
+        detail = f"since it started, {num_pages:,} pages left memory before they were written"
+        fix = "if that keeps rising, raise pool.disk_write_rate or use a faster drive"
+        yield Finding("disk", shard.name, "warn", detail, fix)

@@ -22,7 +22,7 @@ from kvcluster.disk.format import (
 from kvcluster.errors import DiskError
 from kvcluster.store.disk.records import ALIGNMENT
 
-_NAME = "slab"
+SLAB_NAME = "slab"
 
 
 def capacity_of(disk_size: int) -> int:
@@ -34,14 +34,14 @@ class Slab:
     def __init__(self, folder: Folder, disk_size: int) -> None:
         """Opens or creates it at that size. Raises `DiskError` rather than change one that a later
         release wrote."""
-        self._file = self._own(folder.open(_NAME))
+        self._file = self._own(folder.open(SLAB_NAME))
         self.found = decode_header(os.pread(self._file, HEADER_BYTES, 0))
         """None if the file is new, or both copies of its header are damaged."""
         self.found_bytes = capacity_of(min(os.fstat(self._file).st_size, disk_size))
         """No record of an earlier life that ends past this is whole."""
         self._allocate(disk_size)
         try:
-            self._pages = self._own(folder.open(_NAME, os.O_DIRECT))
+            self._pages = self._own(folder.open(SLAB_NAME, os.O_DIRECT))
         except OSError as error:
             if error.errno != errno.EINVAL:  # which says that the filesystem has no direct I/O
                 raise

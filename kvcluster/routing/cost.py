@@ -1,6 +1,6 @@
 """When a request would reach its first token on one worker.
 
-|  in its pool  | in its host tier |  on peers: pulled or computed  |  computed  |
+|  in its pool  | in its host tier | on peers or disks, or computed |  computed  |
 0          pool_tokens       + host_tokens                   cached_tokens    prompt
 """
 
@@ -61,8 +61,8 @@ class Estimate:
         text = (
             f"first token in {_ms(self.ttft_s)}: "
             f"{_ms(self.queue_s)} behind {self.queued_tokens} queued tokens, "
-            f"{_ms(self.transfer_s)} to load {self.local_tokens} local "
-            f"and {self.pulled_tokens} remote tokens, "
+            f"{_ms(self.transfer_s)} to load {self.local_tokens} local tokens "
+            f"and {self.pulled_tokens} from peers or disks, "
             f"{_ms(self.prefill_s)} to compute {self.computed_tokens}"
         )
         if self.repeated_s:

@@ -4,9 +4,10 @@ import time
 from array import array
 from collections.abc import Collection, Iterable
 
-from kvcluster.store.records import Event, Removed
+from kvcluster.store.records import DISK, Event, Removed
 
 _REMEMBERED = 1 << 15  # of each cause, in 512 KiB
+_CAUSES = ("evicted", "invalidated", "evicted.disk", "invalidated.disk", "damaged.disk")
 
 
 class _Ring:
@@ -27,15 +28,18 @@ class Departures:
 
     def __init__(self) -> None:
         # Apart, so that one large invalidation does not push every eviction out.
-        self._by_cause = {"evicted": _Ring(), "invalidated": _Ring(), "damaged": _Ring()}
+        self._by_cause = {cause: _Ring() for cause in _CAUSES}
 
     def hear(self, events: Iterable[Event]) -> None:
         for event in events:
-            if isinstance(event, Removed) and event.cause in self._by_cause:
-                self._by_cause[event.cause].add(event.keys)
+            if isinstance(event, Removed):
+                cause = f"{event.cause}.disk" if event.tier == DISK else event.cause
+                if ring := self._by_cause.get(cause):
+                    ring.add(event.keys)
 
     def recall(self, keys: Collection[bytes]) -> list[tuple[float, str]]:
-        """How many seconds ago, and why, for each time that one of them went."""
+        """How many seconds ago, and why, for each time that one of them went. The cause ends in
+        `.disk` if it left the disk."""
         wanted, now = set(map(hash, keys)), time.monotonic()
         return [
             (now - at, cause)

@@ -49,6 +49,7 @@ def test_without_ray_it_still_checks_this_machine(doctor, redis_server):
         ["skip", "nccl"],
         ["ok", "shared_memory"],
         ["skip", "host_memory"],
+        ["skip", "disk"],
         *([["ok", "host_copy"]] if is_compiled() else [["warn", "host_copy"], ["fix:", "install"]]),
     ]
 

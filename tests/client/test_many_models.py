@@ -155,8 +155,8 @@ def test_status_shows_memory_by_model(start):
     for node, model in enumerate((PLAIN, HYBRID)):
         save(shards.attach(model.name, node=node, model=model))
     expected = {
-        "hybrid": {"pool_bytes": 4 * 1024 + 352, "host_bytes": 0, "workers": 1},
-        "plain": {"pool_bytes": 4 * 4608, "host_bytes": 0, "workers": 1},
+        "hybrid": {"pool_bytes": 4 * 1024 + 352, "host_bytes": 0, "disk_bytes": 0, "workers": 1},
+        "plain": {"pool_bytes": 4 * 4608, "host_bytes": 0, "disk_bytes": 0, "workers": 1},
     }
     eventually(lambda: shards.status()["models"] == expected)
     assert [each["model"] for each in shards.status()["workers"]] == ["plain", "hybrid"]

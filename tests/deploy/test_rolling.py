@@ -65,3 +65,22 @@ def test_a_node_that_is_no_longer_selected_hands_its_pages_on(up, cluster):
     state = json.loads(up(output_of, "--roll", placement=placement))
     assert [shard["name"] for shard in state["shards"]] == ["node0-cpu0"]
     assert checked_load(cluster.attach("a", node=0), request, kv) == 64
+
+
+def test_a_roll_out_says_what_a_disk_keeps_and_which_folder_it_leaves(up, cluster, tmp_path):
+    def roll(**pool):
+        only_node = {"node_labels": {"kvcluster/local-node": "0"}}
+        pool = {"size": "4MiB", "device": "cpu"} | pool
+        done = up(run, "--roll", placement=only_node, pool=pool)
+        assert done.returncode == 0, done.stderr
+        return done.stderr
+
+    disk = {"disk_path": str(tmp_path), "disk_size": "8MiB"}
+    assert "was lost" in roll(**disk)
+    worker = cluster.attach("c", node=0)
+    request, kv = saved_prompt(worker, 4)
+    told = roll(**disk, disk_write_rate="1MB/s")
+    assert ("8 KiB was left to its disk" in told, "Delete" in told) == (True, False)
+    assert eventually(lambda: checked_load(worker, request, kv)) == 64
+    told = roll()
+    assert ("was lost" in told, f"Delete {tmp_path / NAME} on every node" in told) == (True, True)

@@ -42,7 +42,7 @@ def test_the_time_is_queue_and_transfer_and_prefill(router):
     assert only.ttft_s == pytest.approx(0.5 + (0.04 + 0.1) + 0.1)
     assert only.explanation == (
         "first token in 740 ms: 500 ms behind 500 queued tokens, "
-        "140 ms to load 500 local and 400 remote tokens, 100 ms to compute 100"
+        "140 ms to load 500 local tokens and 400 from peers or disks, 100 ms to compute 100"
     )
 
 
