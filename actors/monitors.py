@@ -64,8 +64,11 @@ class ShardMonitor:
         for transport, seconds in self._shard.take_transfer_times():
             self._exporter.observe((catalogue.TRANSFER_SECONDS, (transport,)), seconds)
         title = f"{self._actor!r}: {describe_ranks(record.ranks)}"
+        disk = record.stats.disk
         self._log.offer(
-            title + (", draining" if record.draining else ""),
+            title
+            + (", draining" if record.draining else "")
+            + (f", disk {disk.state}" if disk and disk.state != "ready" else ""),
             f"; {status_line(record.stats, values)}",
         )
         # Ray reads an actor's repr once, before any engine has attached. But after every call it

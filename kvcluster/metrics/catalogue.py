@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-SOURCES = ("local", "host", "mapped", "nccl", "tcp")
-TIERS = ("pool", "host")
+SOURCES = ("local", "host", "disk", "mapped", "nccl", "tcp")
+TIERS = ("pool", "host", "disk")
 SECONDS_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 
@@ -24,8 +24,14 @@ def _counter(name: str, meaning: str, label: str = "", expected: tuple[str, ...]
     return Metric(name, "counter", meaning, (label,) if label else (), expected)
 
 
-_PULL_FAILURES = ("broken", "checksum", "lease", "nccl", "peer", "timeout")
+_PULL_FAILURES = ("broken", "checksum", "disk", "lease", "nccl", "peer", "timeout")
 _LOAD_FAILURES = ("copy", "lease", "shard")
+_DISK_EVENTS = (
+    "damaged_disk_pages",
+    "failed_disk_reads",
+    "failed_disk_writes",
+    "unwritten_disk_pages",
+)
 
 # Counted by engines.
 REQUESTS = _counter("requests", "Requests that looked for a prefix.")
@@ -52,7 +58,10 @@ EVICTIONS = _counter("evictions", "Pages evicted.", "tier", TIERS)
 EXPIRED_LEASES = _counter("expired_leases", "Leases that ran out.")
 STALE_ANSWERS = _counter("stale_index_answers", "Pulls whose owner lacked what the index said.")
 INDEX_FAILURES = _counter("index_failures", "Failed rounds of publishing to the index.")
-EVENTS = _counter("events", "A shard's other counters.", "event", ("index_rebuilds",))
+EVENTS = _counter("events", "A shard's other counters.", "event", ("index_rebuilds", *_DISK_EVENTS))
+DISK_BYTES = _counter("disk_bytes", "Bytes of the disk's I/O.", "direction", ("read", "written"))
+DISK_STATE = Metric("disk_state", "gauge", "1 for the state that the disk is in.", ("state",))
+DISK_QUEUED_PAGES = Metric("disk_queued_pages", "gauge", "Pages saved and not yet written.")
 CAPACITY_BYTES = Metric("capacity_bytes", "gauge", "A tier's size.", ("tier",))
 USED_BYTES = Metric("used_bytes", "gauge", "Its bytes in use.", ("tier",))
 SUB_POOL_BYTES = Metric("sub_pool_bytes", "gauge", "Bytes of stored pages.", ("tier", "sub_pool"))
@@ -64,7 +73,7 @@ REFUSED_WORKERS = Metric("refused_workers", "gauge", "Workers lately refused an 
 
 # Counted by the supervisor.
 SHARDS = Metric("shards", "gauge", "Shards that are serving, waiting or failed.", ("state",))
-RESTARTS = _counter("restarts", "Times that a shard came back empty.", "shard")
+RESTARTS = _counter("restarts", "Times that a shard came back with empty memory.", "shard")
 
 FROM_ENGINES = {
     "requests": REQUESTS,
@@ -88,6 +97,9 @@ OF_SHARD = (
     STALE_ANSWERS,
     INDEX_FAILURES,
     EVENTS,
+    DISK_BYTES,
+    DISK_STATE,
+    DISK_QUEUED_PAGES,
     CAPACITY_BYTES,
     USED_BYTES,
     SUB_POOL_BYTES,

@@ -1,11 +1,12 @@
 """A shard's state as metrics, and as a line for its log."""
 
 from collections.abc import Iterable, Mapping
+from typing import get_args
 
 from kvcluster.config.sizes import format_size
 from kvcluster.metrics import catalogue
 from kvcluster.metrics.catalogue import Metric, Series
-from kvcluster.protocol.records import RankRecord, ShardStats, TierStats
+from kvcluster.protocol.records import DiskState, RankRecord, ShardStats, TierStats
 from kvcluster.shard.tenants import ExportedTenants, Tenants
 
 _MAX_NAMED_RANKS = 4
@@ -15,6 +16,8 @@ _RENAMED: dict[str, Series] = {
     "evictions": (catalogue.EVICTIONS, ("pool",)),
     "host_evictions": (catalogue.EVICTIONS, ("host",)),
     "disk_evictions": (catalogue.EVICTIONS, ("disk",)),
+    "disk_read_bytes": (catalogue.DISK_BYTES, ("read",)),
+    "disk_written_bytes": (catalogue.DISK_BYTES, ("written",)),
     "expired_leases": (catalogue.EXPIRED_LEASES, ()),
     "stale_hints": (catalogue.STALE_ANSWERS, ()),
     "index_failures": (catalogue.INDEX_FAILURES, ()),
@@ -33,6 +36,10 @@ def metric_values(stats: ShardStats, num_ranks: int) -> dict[Series, int]:
         found[catalogue.LEASES, (name,)] = tier.leases
         for sub_pool, num_bytes in tier.sub_pools.items():
             found[catalogue.SUB_POOL_BYTES, (name, sub_pool)] = num_bytes
+    if disk := stats.disk:
+        found[catalogue.DISK_QUEUED_PAGES, ()] = disk.queued_pages
+        for state in get_args(DiskState):
+            found[catalogue.DISK_STATE, (state,)] = int(state == disk.state)
     return found
 
 

@@ -4,9 +4,11 @@ import pytest
 
 from kvcluster import Rank, Request
 from kvcluster.client.adapters import WorkerControls
-from kvcluster.shard.metrics import describe_ranks
+from kvcluster.metrics import catalogue
+from kvcluster.shard.metrics import describe_ranks, metric_values
 from tests.builders import BLOCK, TINY_PAGE_BYTES, eventually, fresh_request, random_kv
-from tests.in_process import InProcessCluster
+from tests.in_process import InProcessCluster, room_for
+from tests.shard.disk.prompts import BLOCKS, POOL_PAGES, TOKENS, hits, only_on_disk
 
 
 @pytest.fixture
@@ -53,6 +55,17 @@ def test_hits_from_the_host_tier_are_its_own(redis_server):
             promoted = a.stats()["pulled_bytes.host"] // TINY_PAGE_BYTES
         assert counted(cluster, 0)["hit_tokens.host"] == promoted * BLOCK > 0
         assert {transport for transport, _ in cluster.shards[0].take_transfer_times()} == {"host"}
+
+
+def test_hits_from_the_shards_disk_are_its_own(redis_server, tmp_path):
+    disk = {"disk_path": tmp_path, "disk_size": "8MiB"}
+    with InProcessCluster(redis_server.url, 1, room_for(POOL_PAGES), disk=disk) as cluster:
+        with cluster.attach("a", node=0) as a:
+            assert hits(a, only_on_disk(cluster, a)) == [TOKENS]
+        assert counted(cluster, 0)["hit_tokens.disk"] == TOKENS
+        values = metric_values(cluster.shards[0].describe().stats, 0)
+    assert values[catalogue.DISK_BYTES, ("read",)] == BLOCKS * TINY_PAGE_BYTES
+    assert values[catalogue.PULLED_BYTES, ("disk",)] == BLOCKS * TINY_PAGE_BYTES
 
 
 def test_each_request_that_loads_nothing_has_one_reason(cluster):

@@ -22,10 +22,12 @@ from prometheus_client.parser import text_string_to_metric_families
 import kvcluster
 from kvcluster.config.files import load_config
 from kvcluster.deploy.entry import start_local
+from kvcluster.disk.format import HEADER_BYTES
 from kvcluster.metrics import catalogue
 from tests.builders import BLOCK, TINY_PAGE_BYTES, eventually, fresh_request, random_kv, tiny_model
 from tests.deploy.commands import KVCLUSTER, run
 from tests.helm.chart import CHART, ROOT, program
+from tests.shard.disk.test_faults import scribble
 
 pytestmark = pytest.mark.slow
 
@@ -100,10 +102,11 @@ class Deployment:
 
 
 @pytest.fixture(scope="module")
-def deployment():
+def deployment(tmp_path_factory):
+    disk = {"disk_path": str(tmp_path_factory.mktemp("disk")), "disk_size": "8MiB"}
     config = {
         "name": "watched",
-        "pool": {"size": (POOL_PAGES + 2) * TINY_PAGE_BYTES, "device": "cpu"},
+        "pool": {"size": (POOL_PAGES + 2) * TINY_PAGE_BYTES, "device": "cpu", **disk},
         "cache": {"eviction": "lru", "spill": False, "pull": "always"},
         "timeouts": {"index_s": 5, "call_s": 10, "heartbeat_s": 2},
     }
@@ -116,6 +119,7 @@ def deployment():
         a.save(request, kv)
         assert b.load(request, kv) == b.load(request, kv) == 10 * BLOCK
         assert b.load(kvcluster.Request([5000] * 40), kv) == 0
+        eventually(lambda: cluster.status()["shards"][0]["disk"]["pages"] == 10)
         a.save(fresh_request(25 * BLOCK), kv)
         deployment = Deployment(cluster, processes)
         deployment.worker, deployment.request = b, request
@@ -147,6 +151,15 @@ def test_the_endpoints_have_what_happened(deployment):
             f"tenant_hit_tokens_total node1-cpu0 {tenant}": 320,
             "evictions_total node0-cpu0 pool": 10 + 25 - POOL_PAGES,
             "evictions_total node1-cpu0 pool": 0,
+            "capacity_bytes node0-cpu0 disk": 7 << 20,
+            "used_bytes node0-cpu0 disk": 35 * 4096,
+            "disk_bytes_total node0-cpu0 written": 35 * 4096,
+            "disk_bytes_total node0-cpu0 read": 0,
+            "disk_queued_pages node0-cpu0": 0,
+            "disk_state node0-cpu0 ready": 1,
+            "disk_state node0-cpu0 failed": 0,
+            "events_total node0-cpu0 damaged_disk_pages": 0,
+            "hit_tokens_total node0-cpu0 disk": 0,
             "leases node1-cpu0 pool": 0,
             "stale_index_answers_total node1-cpu0": 0,
             "attached_ranks node1-cpu0": 1,
@@ -184,7 +197,8 @@ def test_the_dashboard_names_each_shards_worker_rank_and_state(deployment):
     def log(name):
         return deployment.ask(f"api/v0/logs/file?actor_id={actors[name]['actorId']}")
 
-    assert re.search(r"node1-cpu0: 'b' rank 0/1; pool .+ of 64 KiB; \d+ hit tokens", log(names[1]))
+    tiers = "pool .+ of 64 KiB, disk .+ of 7 MiB"
+    assert re.search(rf"node1-cpu0: 'b' rank 0/1; {tiers}; \d+ hit tokens", log(names[1]))
     assert "watched: 2 serving, 0 waiting, 0 failed, 0 restarts" in log(names[2])
     slowly(lambda: title() == "ray::ShardActor watched/node1-cpu0: 'b' rank 0/1")
 
@@ -277,3 +291,32 @@ def test_prometheus_draws_every_panel_and_alerts_on_restarts(deployment, prometh
     assert (alert["alertname"], alert["shard"]) == ("KVClusterShardRestarting", "node0-cpu0")
     (group,) = prometheus("rules")["groups"]
     assert [rule["health"] for rule in group["rules"]] == ["ok"] * len(RULES)
+
+
+def test_doctor_and_alerts_tell_of_a_damaged_disk_and_a_failed_one(deployment, prometheus):
+    def alerts():
+        labels = (each["labels"] for each in prometheus("alerts")["alerts"])
+        return {(e["alertname"], e["shard"]) for e in labels if "Disk" in e["alertname"]}
+
+    def tiers(request):
+        return {each.tier for each in cluster.lookup(request).holders}
+
+    cluster, worker = deployment.cluster, deployment.worker
+    (disk,) = (each["disk"] for each in cluster.status()["shards"] if each["node"] == 1)
+    slab, request = Path(disk["path"], "slab"), fresh_request(4 * BLOCK + 1)
+    worker.save(request, kv := random_kv(worker, POOL_PAGES * BLOCK))
+    deployment.await_values({"disk_bytes_total node1-cpu0 written": disk["used_bytes"] + 4 * 4096})
+    worker.save(fresh_request(POOL_PAGES * BLOCK), kv)
+    slowly(lambda: tiers(request) == {"disk"})
+    assert alerts() == set()
+
+    scribble(slab, HEADER_BYTES + disk["used_bytes"])
+    assert worker.load(request, kv) == 0
+    assert slowly(alerts) == {("KVClusterDiskErrors", "node1-cpu0")}
+    slab.unlink()
+    slowly(lambda: ("KVClusterDiskFailed", "node1-cpu0") in alerts())
+    done = run(*KVCLUSTER, "doctor", "--json", env=deployment.ray_variables)
+    of_disks = [each for each in json.loads(done.stdout)["checks"] if each["check"] == "disk"]
+    assert [each["where"] for each in of_disks if each["status"] == "fail"] == ["node1-cpu0"]
+    (node,) = (each for each in of_disks if each["where"] == "node0")
+    assert "slabs need" not in node["detail"]

@@ -21,7 +21,7 @@ groups:
         expr: sum by (deployment, shard) (increase(ray_kvcluster_restarts_total[15m])) > 2.5
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.deployment }}/{{ $labels.shard }} keeps restarting, empty each time."
+          summary: "{{ $labels.deployment }}/{{ $labels.shard }} keeps restarting, and loses its memory each time."
           description: Look for its cause of death in Ray's dashboard. Often it is the memory limit.
       - alert: KVClusterEnginesRefused
         expr: sum by (deployment) (ray_kvcluster_refused_workers) > 0
@@ -69,3 +69,25 @@ groups:
         annotations:
           summary: "Readers of {{ $labels.deployment }}/{{ $labels.shard }} outlast their leases."
           description: An engine or a peer stalls for longer than timeouts.lease_s.
+      - alert: KVClusterDiskFailed
+        expr: max by (deployment, shard) (ray_kvcluster_disk_state{state="failed"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.deployment }}/{{ $labels.shard }} has no disk, and serves from memory."
+          description: "`kvcluster doctor` gives the cause."
+      - alert: KVClusterDisksWaiting
+        expr: sum by (deployment) (ray_kvcluster_disk_state{state="waiting"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} of {{ $labels.deployment }}'s disks wait for others that have not returned."
+          description: Start the missing nodes. After timeouts.disk_wait_s the waiting disks start empty.
+      - alert: KVClusterDiskErrors
+        expr: >-
+          sum by (deployment, shard) (increase(ray_kvcluster_events_total{
+          event=~"damaged_disk_pages|failed_disk_reads|failed_disk_writes"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.deployment }}/{{ $labels.shard }}'s disk has damaged pages, or fails to read or write."
+          description: No damaged page was served. Run `kvcluster doctor`, and check that node's drive.
