@@ -5,7 +5,7 @@ image: kvcluster:0.1.0
 imagePullSecrets: []
 rayVersion: "2.61.0"
 
-# A deployment's config, as in docs/configuration.md. The chart sets redis_url and
+# A deployment's config, as in docs/configuration.md. The chart sets redis_url, pool.disk_path and
 # placement.node_labels, and gives name and pool.device their defaults.
 config:
   pool:
@@ -26,6 +26,12 @@ workers:
   # The engine's part of /dev/shm.
   sharedMemory: 1Gi
   drainSeconds: 60
+  # For the disk tier, which also needs config.pool.disk_size.
+  disk:
+    # A volume source, such as {hostPath: {path: /mnt/nvme, type: Directory}}.
+    volume: {}
+    # The id of the image's user. Unless it is 0, an init container gives that user the folder.
+    owner: 0
   nodeSelector: {}
   tolerations: []
   affinity: {}

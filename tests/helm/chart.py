@@ -13,6 +13,7 @@ import yaml
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "helm" / "kvcluster"
 MONITORED = {"monitoring": {"podMonitor": True, "alerts": True, "dashboard": True}}
+DISK = {"volume": {"hostPath": {"path": "/mnt/nvme", "type": "Directory"}}}
 
 
 def program(name):

@@ -8,13 +8,14 @@ import jsonschema
 import pytest
 import yaml
 
-from tests.helm.chart import MONITORED, Release, helm
+from tests.helm.chart import DISK, MONITORED, Release, helm
 
 EVERYTHING = MONITORED | {
     "imagePullSecrets": [{"name": "registry"}],
     "rayTokenSecret": "token",
     "head": {"nodeSelector": {"pool": "small"}, "tolerations": [{"operator": "Exists"}]},
-    "workers": {"affinity": {"nodeAffinity": {}}, "cpu": 1.5},
+    "workers": {"affinity": {"nodeAffinity": {}}, "cpu": 1.5, "disk": DISK | {"owner": 1000}},
+    "config": {"pool": {"disk_size": "1TB"}},
     "env": [{"name": "HF_HOME", "value": "/models"}],
     "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
     "volumeMounts": [{"name": "models", "mountPath": "/models"}],

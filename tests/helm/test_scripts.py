@@ -10,6 +10,8 @@ import subprocess
 import psutil
 import pytest
 
+from kvcluster.disk.folder import Folder
+from kvcluster.disk.slab import SLAB_NAME
 from tests.builders import eventually
 from tests.helm.chart import CHART
 
@@ -35,15 +37,24 @@ class Container:
         (self.folder / name).write_text(f"#!/bin/bash\n{body}\n")
         (self.folder / name).chmod(0o755)
 
-    def start(self, script, *arguments):
+    def start(self, script, *arguments, **variables):
         self.process = subprocess.Popen(
             ["bash", self.folder / script, *arguments],
             cwd=self.folder,
             env={
                 "PATH": f"{self.folder}:{os.environ['PATH']}",
                 "KUBERAY_GEN_RAY_START_CMD": "server ray  --labels='a=b c'  --block",
+                **variables,
             },
         )
+
+    def kill(self):
+        if self.process.poll() is None:
+            shell = psutil.Process(self.process.pid)
+            for process in (shell, *shell.children(recursive=True)):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.process.wait()
 
     def log(self):
         return (self.folder / "log").read_text()
@@ -59,12 +70,24 @@ class Container:
 def container(tmp_path):
     container = Container(tmp_path)
     yield container
-    if container.process.poll() is None:
-        shell = psutil.Process(container.process.pid)
-        for process in (shell, *shell.children(recursive=True)):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-    container.process.wait()
+    container.kill()
+
+
+@pytest.fixture
+def start_pod(tmp_path_factory):
+    """Starts a worker on a disk volume, and returns once Ray has started."""
+    with contextlib.ExitStack() as stack:
+
+        def start_pod(volume):
+            pod = Container(tmp_path_factory.mktemp("pod"))
+            pod.link = pod.folder / "disk"
+            pod.link.symlink_to("left by the pod's earlier container")
+            pod.start("worker.sh", DISK_VOLUME=volume, DISK_LINK=pod.link, DEPLOYMENT_NAME="kv")
+            stack.callback(pod.kill)
+            pod.await_log("ray started")
+            return pod
+
+        yield start_pod
 
 
 def has_ended(pid):
@@ -102,6 +125,26 @@ def test_rays_death_ends_the_container(container, engine):
     os.kill(container.pid("ray"), signal.SIGKILL)
     assert container.process.wait(60) == 128 + signal.SIGKILL
     assert ("engine stopped" in container.log()) == bool(engine)
+
+
+def test_pods_on_one_volume_keep_apart_and_return_to_the_latest_slabs(start_pod, tmp_path):
+    pods = [start_pod(tmp_path) for _ in range(3)]
+    assert [pod.link.resolve() for pod in pods] == [tmp_path / f"pod{n}" for n in range(3)]
+    for pod, written_at in zip(pods, (200, 100, 300), strict=True):
+        folder = Folder(pod.link / "slabs", "kv", "shard0")
+        os.close(folder.open(SLAB_NAME))
+        os.utime(folder.path / SLAB_NAME, (written_at, written_at))
+        pod.process.terminate()
+        pod.process.wait(60)
+    returned = [start_pod(tmp_path).link.resolve().name for _ in range(4)]
+    assert returned == ["pod2", "pod0", "pod1", "pod3"]
+    assert (tmp_path / "pod3").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_pod_that_cannot_write_its_volume_starts_without_a_disk(start_pod, tmp_path, capfd):
+    (tmp_path / "file").touch()
+    assert not start_pod(tmp_path / "file").link.is_symlink()
+    assert "set workers.disk.owner" in capfd.readouterr().err
 
 
 def test_the_head_becomes_ray_and_keeps_trying_to_deploy(container):

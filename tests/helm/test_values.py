@@ -3,15 +3,17 @@ import hashlib
 import json
 import re
 import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
 
 from kvcluster.cli import deployments
 from kvcluster.config.files import load_config
+from kvcluster.config.schema import Timeouts
 from kvcluster.config.sizes import parse_size
 from kvcluster.shard.placement import Node, select_nodes
-from tests.helm.chart import CHART, MONITORED, ROOT, Release, helm
+from tests.helm.chart import CHART, DISK, MONITORED, ROOT, Release, helm
 
 GIB, MIB = 1 << 30, 1 << 20
 RAY_SHARED = 512 * MIB
@@ -79,6 +81,55 @@ def test_workers_drain_within_their_grace():
     assert command == ["kvcluster", "drain", "--this-node", "--timeout", "200"]
     assert release.worker_pod["spec"]["terminationGracePeriodSeconds"] > 200
     assert "lifecycle" not in Release({"workers": {"drainSeconds": 0}}).worker
+
+
+def with_disk(disk=DISK, timeouts=None, **workers):
+    config = {"pool": {"disk_size": "400GiB"}, "timeouts": timeouts or {}}
+    return Release({"config": config, "workers": {"disk": disk, **workers}})
+
+
+def test_the_disk_path_leads_through_the_link_to_the_releases_own_folder(tmp_path):
+    release = with_disk()
+    pool = load_config(release.mount(tmp_path)).pool
+    variables = {each["name"]: each.get("value") for each in release.worker["env"]}
+    link = Path(variables["DISK_LINK"])
+    assert (Path(pool.disk_path), pool.disk_size) == (link / "slabs", 400 * GIB)
+    mounts = {each["mountPath"]: each for each in release.worker["volumeMounts"]}
+    volumes = {each.pop("name"): each for each in release.worker_pod["spec"]["volumes"]}
+    on_disk = mounts[variables["DISK_VOLUME"]]
+    assert (volumes[on_disk["name"]], on_disk["subPath"]) == (DISK["volume"], "llm/kv")
+    assert volumes[mounts[str(link.parent)]["name"]] == {"emptyDir": {}}
+    assert "initContainers" not in release.worker_pod["spec"]
+    assert "disk.sh" in release.files
+    assert release.head_pod == Release().head_pod
+
+
+def test_a_user_other_than_root_is_given_the_folder():
+    release = with_disk(
+        {"volume": {"persistentVolumeClaim": {"claimName": "kv"}}, "owner": 1000000}
+    )
+    (init,) = release.worker_pod["spec"]["initContainers"]
+    (mount,) = init["volumeMounts"]
+    assert mount in release.worker["volumeMounts"]
+    assert init["command"] == ["chown", "-R", "1000000", mount["mountPath"]]
+    assert init["securityContext"] == {"runAsUser": 0}
+
+
+@pytest.mark.parametrize(
+    ("timeouts", "flush_s"),
+    [({}, Timeouts().flush_s), ({"flush_s": 99.5}, 100), ({"flush_s": "120"}, 120)],
+)
+def test_the_drain_and_the_grace_cover_the_flush(timeouts, flush_s):
+    release = with_disk(timeouts=timeouts, drainSeconds=200)
+    assert int(release.worker["lifecycle"]["preStop"]["exec"]["command"][-1]) == 200 + flush_s
+    assert release.worker_pod["spec"]["terminationGracePeriodSeconds"] == 230 + flush_s
+
+
+def test_values_that_know_of_no_disk_get_none():
+    """`helm upgrade --reuse-values` leaves out the chart's new defaults, as null does."""
+    release = Release({"workers": {"disk": None}})
+    assert release.one("RayCluster") == Release().one("RayCluster")
+    assert "disk" not in json.dumps(release.worker_pod).lower() + release.files["config.yaml"]
 
 
 def test_vllm_gets_the_connector_and_a_rank_for_each_gpu():
@@ -192,6 +243,11 @@ def test_values_stay_text(text, tmp_path):
         ({"config": {"redis_url": "redis://:secret@host"}}, "redis_url"),
         ({"config": {"placement": {"node_labels": {"a": "b"}}}}, "node_labels"),
         ({"config": {"pool": {"device": "cuda"}}, "workers": {"gpus": 0}}, "workers.gpus is 0"),
+        ({"config": {"pool": {"disk_size": "1TB"}}}, "workers.disk.volume"),
+        ({"workers": {"disk": DISK}}, "config.pool.disk_size"),
+        ({"config": {"pool": {"disk_path": "/mnt/nvme"}}}, "disk_path"),
+        ({"workers": {"disk": {"volume": {"hostPath": "/mnt/nvme"}}}}, "hostPath"),
+        ({"config": {"timeouts": {"flush_s": "1m"}}}, "flush_s"),
         ({"redis": {"bundled": False}}, "redis.existingSecret"),
     ],
 )

@@ -1,9 +1,15 @@
 #!/usr/bin/env bash
 # A worker's command: Ray, and the engine that the arguments name, if any.
 #
-# An engine that exits is started again, since ending the container would empty its shards.
+# An engine that exits is started again, since ending the container would empty its pools.
 # Ray's exit does end the container.
 ulimit -n 65536
+
+if [ -n "$DISK_LINK" ]; then
+    source "${0%/*}/disk.sh"
+    claim_disk || echo "kvcluster: this pod has no folder on its disk volume, so its shards" \
+        "serve from memory; if the image's user is not root, set workers.disk.owner" >&2
+fi
 
 run_engine() {
     local engine=

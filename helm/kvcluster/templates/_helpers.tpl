@@ -19,6 +19,18 @@ app.kubernetes.io/instance: {{ include "kvcluster.name" . | quote }}
 {{- .Values.redis.existingSecret | default (printf "%s-redis" .Release.Name) -}}
 {{- end -}}
 
+{{/* Every pod has the same config, so disk.sh points this link at the pod's own folder. */}}
+{{- define "kvcluster.diskLink" -}}
+/run/kvcluster/disk
+{{- end -}}
+
+{{/* The release's part of the disk volume. Other releases may have the same volume. */}}
+{{- define "kvcluster.diskMount" -}}
+name: kvcluster-disk
+mountPath: /mnt/kvcluster-disk
+subPath: {{ printf "%s/%s" .Release.Namespace .Release.Name | toJson }}
+{{- end -}}
+
 {{/* The whole config, as YAML. */}}
 {{- define "kvcluster.config" -}}
 {{- $config := deepCopy (.Values.config | default dict) -}}
@@ -28,6 +40,12 @@ app.kubernetes.io/instance: {{ include "kvcluster.name" . | quote }}
 {{- $device = ternary "cuda" "cpu" (gt (int .Values.workers.gpus) 0) -}}
 {{- else if and (eq $device "cuda") (not (int .Values.workers.gpus)) -}}
 {{- fail "config.pool.device is cuda, but workers.gpus is 0" -}}
+{{- end -}}
+{{- $volume := (.Values.workers.disk | default dict).volume -}}
+{{- if and $volume $pool.disk_size -}}
+{{- $pool = merge (dict "disk_path" (printf "%s/slabs" (include "kvcluster.diskLink" .))) $pool -}}
+{{- else if or $volume $pool.disk_size -}}
+{{- fail "a disk tier needs both workers.disk.volume and config.pool.disk_size" -}}
 {{- end -}}
 {{- $_ := set $config "pool" (merge (dict "device" $device) $pool (dict "size" "1GiB")) -}}
 {{- $labels := dict "node_labels" (dict "kvcluster/group" "workers") -}}
@@ -56,8 +74,10 @@ app.kubernetes.io/instance: {{ include "kvcluster.name" . | quote }}
 268435456
 {{- end -}}
 
-{{/* What the head's and the workers' containers share. */}}
+{{/* What the head's and the workers' containers share. It takes the root, and hasDisk. */}}
 {{- define "kvcluster.container" -}}
+{{- $hasDisk := .hasDisk -}}
+{{- with .root -}}
 image: {{ toJson .Values.image }}
 env:
   - name: KVCLUSTER_REDIS_URL
@@ -75,6 +95,12 @@ env:
     valueFrom:
       fieldRef:
         fieldPath: status.podIP
+  {{- if $hasDisk }}
+  - name: DISK_VOLUME
+    value: {{ (include "kvcluster.diskMount" . | fromYaml).mountPath }}
+  - name: DISK_LINK
+    value: {{ include "kvcluster.diskLink" . }}
+  {{- end }}
   {{- range .Values.env }}
   - {{ toJson . }}
   {{- end }}
@@ -83,9 +109,15 @@ volumeMounts:
     mountPath: /etc/kvcluster
   - name: shared-memory
     mountPath: /dev/shm
+  {{- if $hasDisk }}
+  - {{ include "kvcluster.diskMount" . | fromYaml | toJson }}
+  - name: kvcluster-disk-link
+    mountPath: {{ include "kvcluster.diskLink" . | dir }}
+  {{- end }}
   {{- range .Values.volumeMounts }}
   - {{ toJson . }}
   {{- end }}
+{{- end -}}
 {{- end -}}
 
 {{/* What their pods share. It takes the root, the group's values and the size of /dev/shm. */}}
@@ -104,6 +136,11 @@ volumes:
     emptyDir:
       medium: Memory
       sizeLimit: {{ include "kvcluster.mebibytes" .sharedBytes }}
+  {{- with (.group.disk | default dict).volume }}
+  - {{ merge (dict "name" "kvcluster-disk") . | toJson }}
+  - name: kvcluster-disk-link
+    emptyDir: {}
+  {{- end }}
   {{- range $values.volumes }}
   - {{ toJson . }}
   {{- end }}

@@ -10,6 +10,12 @@
 {{- $shared = add $shared (mul $shards (include "kvcluster.bytes" $config.pool.size)) }}
 {{- end }}
 {{- $hostTiers := mul $shards (include "kvcluster.bytes" ($config.pool.host_size | default 0)) }}
+{{- $disk := $workers.disk | default dict }}
+{{- /* A drain ends with the flush to disk. */}}
+{{- $drainSeconds := int $workers.drainSeconds }}
+{{- if and $drainSeconds $disk.volume }}
+{{- $drainSeconds = add $drainSeconds (($config.timeouts | default dict).flush_s | default 30 | ceil) }}
+{{- end }}
 {{- $memory := add (include "kvcluster.bytes" $workers.memory) $shared $hostTiers -}}
 apiVersion: ray.io/v1
 kind: RayCluster
@@ -42,7 +48,7 @@ spec:
         containers:
           - name: ray
             command: [bash, /etc/kvcluster/head.sh]
-            {{- include "kvcluster.container" . | nindent 12 }}
+            {{- include "kvcluster.container" (dict "root" .) | nindent 12 }}
             resources:
               {{- range list "requests" "limits" }}
               {{ . }}:
@@ -67,7 +73,20 @@ spec:
         spec:
           {{- include "kvcluster.pod" (dict "root" . "group" $workers "sharedBytes" $shared) | nindent 10 }}
           affinity: {{ toJson ($workers.affinity | default dict) }}
-          terminationGracePeriodSeconds: {{ add $workers.drainSeconds 30 }}
+          terminationGracePeriodSeconds: {{ add $drainSeconds 30 }}
+          {{- if and $disk.volume $disk.owner }}
+          {{- $mount := include "kvcluster.diskMount" . | fromYaml }}
+          # The kubelet makes the folder as root, and fsGroup has no effect on a hostPath.
+          initContainers:
+            - name: own-disk
+              image: {{ toJson .Values.image }}
+              command: [chown, -R, {{ int $disk.owner | quote }}, {{ $mount.mountPath }}]
+              securityContext: {runAsUser: 0}
+              volumeMounts: [{{ toJson $mount }}]
+              resources:
+                requests: {cpu: 100m, memory: 64Mi}
+                limits: {cpu: 100m, memory: 64Mi}
+          {{- end }}
           containers:
             - name: ray
               command: [bash, /etc/kvcluster/worker.sh]
@@ -83,12 +102,12 @@ spec:
                 periodSeconds: 5
                 timeoutSeconds: 3
               {{- end }}
-              {{- include "kvcluster.container" . | nindent 14 }}
-              {{- if $workers.drainSeconds }}
+              {{- include "kvcluster.container" (dict "root" . "hasDisk" (not (empty $disk.volume))) | nindent 14 }}
+              {{- if $drainSeconds }}
               lifecycle:
                 preStop:
                   exec:
-                    command: [kvcluster, drain, --this-node, --timeout, {{ int $workers.drainSeconds | quote }}]
+                    command: [kvcluster, drain, --this-node, --timeout, {{ quote $drainSeconds }}]
               {{- end }}
               resources:
                 {{- range list "requests" "limits" }}
