@@ -82,7 +82,8 @@ def _draw(state: dict[str, Any], ascii_only: bool) -> RenderableType:
         for shard in state["shards"]
         if shard["disk"] and shard["disk"]["failure"]
     ]
-    return Group(title, shards, *(Group("", each) for each in (*tables, *troubles)))
+    parts: list[RenderableType] = [*tables, *troubles]
+    return Group(title, shards, *(Group("", each) for each in parts))
 
 
 def _disks(state: dict[str, Any]) -> Table:

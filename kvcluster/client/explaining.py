@@ -12,7 +12,7 @@ from kvcluster.index.interface import Entry, Index, TierKind
 from kvcluster.keys.hasher import BlockHashes
 from kvcluster.keys.request import Request
 from kvcluster.protocol.records import DiskTierStats
-from kvcluster.store.hits import longest_hit, needed, shared_prefix
+from kvcluster.store.hits import Tail, longest_hit, needed, shared_prefix
 from kvcluster.store.profiles import Profile
 
 _Why = tuple[str, str]
@@ -106,7 +106,7 @@ class Explainer:
         return {each.slice_tag for each in entries if each.incarnation in self._members.shards}
 
     def _num_on_disk(
-        self, listed: list[tuple[Entry, ...]], tails: Mapping[bytes, int | None], hit: int
+        self, listed: list[tuple[Entry, ...]], tails: Mapping[bytes, Tail], hit: int
     ) -> int:
         """Counts the hit's blocks that need a page which is in no shard's memory."""
         in_memory = [

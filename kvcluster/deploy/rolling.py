@@ -66,7 +66,9 @@ def roll(config: Config, geometry: Geometry | None, tell: Callable[[str], None])
     _require_installed(nodes, config.timeouts.start_s)
     stale = [s.placement for s in shards if s.placement and (is_new_model or changes(config, [s]))]
     # Only a disk that is new to a shard can stop a roll-out. A broken one must not.
-    new_disks = {s.placement for s in shards if _DISK_KEYS.intersection(changes(config, [s]))}
+    new_disks = {
+        s.placement for s in shards if s.placement and _DISK_KEYS.intersection(changes(config, [s]))
+    }
     tell(f"Rolling out another {', '.join(changed)}")
     with contextlib.closing(_Rollout(config, geometry, nodes, tell)) as rollout:
         rollout.run(supervisor, running.control, stale, new_disks)
