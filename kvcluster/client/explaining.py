@@ -11,8 +11,9 @@ from kvcluster.index.directory import Members
 from kvcluster.index.interface import Entry, Index, TierKind
 from kvcluster.keys.hasher import BlockHashes
 from kvcluster.keys.request import Request
+from kvcluster.pool.parts import Tail
 from kvcluster.protocol.records import DiskTierStats
-from kvcluster.store.hits import Tail, longest_hit, needed, shared_prefix
+from kvcluster.store.hits import longest_hit, needed, shared_prefix
 from kvcluster.store.profiles import Profile
 
 _Why = tuple[str, str]
