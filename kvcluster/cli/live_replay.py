@@ -85,8 +85,9 @@ def replay(
 
 def _setup_like(config: Config, shard: ShardRecord, trace: Trace, pace: Pace) -> Setup | None:
     """On the clock of the run, since the policy measures ages in fixed steps of seconds. None for
-    a deployment that the simulation does not model."""
-    if shard.geometry is None or config.pool.host_size or not config.cache.spill:
+    a deployment that has more than pools, or that the simulation does not model."""
+    has_lower_tiers = config.pool.host_size or config.pool.disk_size
+    if shard.geometry is None or has_lower_tiers or not config.cache.spill:
         return None
     layout = shard.geometry.layout
     if [group.kind for group in layout.groups] not in (["full"], ["mla"]):

@@ -56,13 +56,27 @@ def demo(
 
 @app.command()
 def plan(
-    model: Model,
-    tp: Annotated[int, typer.Option(metavar="N", min=1, help="Tensor-parallel ranks.")] = 1,
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="A hub name, a folder or a model's config file."),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A deployment's config, for the defaults.")
+    ] = None,
+    tp: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Tensor-parallel ranks. Default: 1.")
+    ] = None,
     dtype: Dtype = None,
     pool: Annotated[
         str | None, typer.Option(metavar="SIZE", help="One shard's pool. Default: 1GiB.")
     ] = None,
-    block_size: BlockSize = 16,
+    host_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="One shard's host tier.")
+    ] = None,
+    disk_size: Annotated[str | None, typer.Option(metavar="SIZE", help="One shard's disk.")] = None,
+    block_size: Annotated[
+        int | None, typer.Option(metavar="TOKENS", min=1, help="Tokens in a block. Default: 16.")
+    ] = None,
     prompt_tokens: Annotated[
         int, typer.Option(metavar="TOKENS", min=1, help="A typical prompt's length.")
     ] = 8192,
@@ -71,14 +85,17 @@ def plan(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show what a model caches and how much fits a pool. Needs only the model's config."""
+    """Show what a model caches and how much fits each tier. Needs only the model's config."""
     from kvcluster.cli.plan import run
 
     run(
         model,
         tp=tp,
         dtype=dtype,
+        config_path=config,
         pool=pool,
+        host_size=host_size,
+        disk_size=disk_size,
         block_size=block_size,
         prompt_tokens=prompt_tokens,
         gpu=gpu,
@@ -118,6 +135,18 @@ def replay(
     capacity: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Or each shard's bytes, with --model.")
     ] = None,
+    host_tokens: Annotated[
+        int | None, typer.Option(metavar="T", min=1, max=10**15, help="Each worker's host tier.")
+    ] = None,
+    host_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Or each shard's bytes, with --model.")
+    ] = None,
+    disk_tokens: Annotated[
+        int | None, typer.Option(metavar="T", min=1, max=10**15, help="Each worker's disk.")
+    ] = None,
+    disk_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Or each shard's bytes, with --model.")
+    ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="A hub name, a folder or a config file.")
     ] = None,
@@ -134,6 +163,9 @@ def replay(
     link_speed: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Between shards, a second. Default: 10GB.")
     ] = None,
+    disk_speed: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="A disk's reads, a second. Default: 2GB.")
+    ] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Plot hit rate against five capacities.")
     ] = None,
@@ -147,6 +179,10 @@ def replay(
         workers=workers,
         capacity_tokens=capacity_tokens,
         capacity=capacity,
+        host_tokens=host_tokens,
+        host_size=host_size,
+        disk_tokens=disk_tokens,
+        disk_size=disk_size,
         model=model,
         tp=tp,
         dtype=dtype,
@@ -155,6 +191,7 @@ def replay(
         block_size=block_size,
         prefill_speed=prefill_speed,
         link_speed=link_speed,
+        disk_speed=disk_speed,
         plot_path=plot,
         as_json=as_json,
     )

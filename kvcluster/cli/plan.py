@@ -1,18 +1,24 @@
-"""The plan command: what a model caches, what fits a pool, and what a shard takes of a GPU."""
+"""The plan command: what a model caches, what fits each tier, and what a shard takes beside."""
 
 import json
-from bisect import bisect_right
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
-from kvcluster.config.schema import Config, PoolConfig, TransferConfig
-from kvcluster.config.sizes import format_size, parse_size
+from kvcluster.cli.capacity import (
+    disk_size_option,
+    host_memory_for_disk,
+    size_option,
+    tokens_on_disk,
+    tokens_that_fit,
+)
+from kvcluster.config.files import load_config
+from kvcluster.config.schema import Config
+from kvcluster.config.sizes import format_size
 from kvcluster.errors import ConfigError
-from kvcluster.model.groups import LayerGroup
 from kvcluster.model.spec import ModelSpec
-from kvcluster.pool.parts import window_blocks
 from kvcluster.shard.media import gpu_transfer_bytes
 from kvcluster.transport.nccl.cupy_fabric import LINK_BYTES
 
@@ -21,22 +27,28 @@ CONTEXT_BYTES = 768 << 20
 
 
 def run(
-    model: str,
+    model: str | None,
     *,
-    tp: int,
+    config_path: Path | None,
+    tp: int | None,
     dtype: str | None,
     pool: str | None,
-    block_size: int,
+    host_size: str | None,
+    disk_size: str | None,
+    block_size: int | None,
     prompt_tokens: int,
     gpu: str | None,
     as_json: bool,
 ) -> None:
-    pool_bytes = PoolConfig().size if pool is None else size_option("--pool", pool)
-    footprint = None if gpu is None else _footprint(pool_bytes, size_option("--gpu", gpu))
-    spec = ModelSpec.from_hf(model, dtype=dtype, read_weights=False)
+    config = Config() if config_path is None else load_config(config_path)
+    config = _with_sizes(config, pool, host_size, disk_size)
+    tp, block_size = tp or config.tensor_parallel, block_size or config.block_size
+    pool_bytes = config.pool.size
+    footprint = None if gpu is None else _footprint(config, size_option("--gpu", gpu))
+    spec = _model(model, dtype, config)
     groups = [group.for_rank(tp) for group in spec.groups]
     prompt_blocks = max(prompt_tokens // block_size, 1)
-    report = {
+    report: dict[str, Any] = {
         "vocab_size": spec.vocab_size,
         "groups": [
             {
@@ -58,52 +70,52 @@ def run(
         "dtype": spec.dtype,
         "gpu": footprint,
     }
+    if size := config.pool.host_size:
+        tokens = tokens_that_fit(groups, spec.dtype, size, block_size, prompt_blocks)
+        report["host"] = {"bytes": size, "tokens": tokens}
+    if size := config.pool.disk_size:
+        tokens = tokens_on_disk(groups, spec.dtype, size, block_size, prompt_blocks)
+        memory = host_memory_for_disk(groups, spec.dtype, config.pool, block_size, prompt_blocks)
+        report["disk"] = {
+            "bytes": size,
+            "tokens": tokens,
+            **memory._asdict(),
+            "estimated_memory_bytes": sum(memory),
+        }
     if as_json:
         print(json.dumps(report))
         return
     _show_groups(spec, tp)
     _show_capacity(report)
+    if "disk" in report:
+        _show_disk_memory(report["disk"])
     if footprint:
         _show_footprint(footprint, pool_bytes)
 
 
-def size_option(option: str, text: str) -> int:
-    try:
-        num_bytes = parse_size(text)
-    except ConfigError as error:
-        raise ConfigError(f"{option}: {error}") from None
-    if num_bytes < 1:
-        raise ConfigError(f"{option} must be more than zero")
-    return num_bytes
+def _with_sizes(config: Config, pool: str | None, host: str | None, disk: str | None) -> Config:
+    """The options override the config. A disk needs no path here."""
+    sizes = {
+        "size": None if pool is None else size_option("--pool", pool),
+        "host_size": None if host is None else size_option("--host-size", host),
+        "disk_size": None if disk is None else disk_size_option(disk),
+    }
+    given = {name: size for name, size in sizes.items() if size}
+    return config.model_copy(update={"pool": config.pool.model_copy(update=given)})
 
 
-def tokens_that_fit(
-    groups: list[LayerGroup], dtype: str, pool_bytes: int, block_size: int, prompt_blocks: int
-) -> int:
-    """In unrelated prompts that each resume at their end, with a shorter one in what is left."""
-
-    def prompt_bytes(num_blocks: int) -> int:
-        return sum(
-            _num_entries(group, num_blocks, block_size) * group.entry_bytes(dtype)
-            for group in groups
-        )
-
-    num_prompts, spare_bytes = divmod(pool_bytes, prompt_bytes(prompt_blocks))
-    more_blocks = bisect_right(range(1, prompt_blocks), spare_bytes, key=prompt_bytes)
-    return (num_prompts * prompt_blocks + more_blocks) * block_size
+def _model(model: str | None, dtype: str | None, config: Config) -> ModelSpec:
+    revision = config.revision if model in (None, config.model) else None
+    if (model := model or config.model) is None:
+        raise ConfigError("give a MODEL, or a --config that names one")
+    return ModelSpec.from_hf(
+        model, revision=revision, dtype=dtype or config.dtype, read_weights=False
+    )
 
 
-def _num_entries(group: LayerGroup, num_blocks: int, block_size: int) -> int:
-    if group.kind == "state":
-        return 1
-    if group.window:
-        num_blocks = min(num_blocks, max(window_blocks(group.window, block_size), 1))
-    return num_blocks * block_size
-
-
-def _footprint(pool_bytes: int, gpu_bytes: int) -> dict[str, Any]:
-    num_links = TransferConfig().max_nccl_links
-    transfer_bytes = gpu_transfer_bytes(Config(pool=PoolConfig(size=pool_bytes)))
+def _footprint(config: Config, gpu_bytes: int) -> dict[str, Any]:
+    num_links = config.transfer.max_nccl_links if config.transfer.nccl else 0
+    pool_bytes, transfer_bytes = config.pool.size, gpu_transfer_bytes(config)
     shard_bytes = pool_bytes + CONTEXT_BYTES + transfer_bytes
     # vLLM compares its claim with what is free once its own context exists.
     percent = 100 * (gpu_bytes - shard_bytes - CONTEXT_BYTES) // gpu_bytes
@@ -150,24 +162,42 @@ def _show_capacity(report: dict[str, Any]) -> None:
         f"\nA pool of {format_size(report['pool_bytes'])} on each rank holds about "
         f"{report['tokens']:,} tokens, in blocks of {report['block_size']}."
     )
+    for field, name in (("host", "host tier"), ("disk", "disk")):
+        if tier := report.get(field):
+            print(f"A {name} of {format_size(tier['bytes'])} holds about {tier['tokens']:,}.")
     kinds = {group["kind"] for group in report["groups"]}
     extras = {"window": "only its last window in window layers", "state": "one state"}
     if kept := [text for kind, text in extras.items() if kind in kinds]:
         print(
             f"That assumes prompts of {report['prompt_tokens']:,} tokens (--prompt-tokens), "
             f"each keeping {' and '.join(kept)}.\n"
-            f"To resume at every block, it holds {report['tokens_resumable_at_every_block']:,}."
+            "To resume at every block, the pool holds "
+            f"{report['tokens_resumable_at_every_block']:,}."
         )
+
+
+def _show_disk_memory(disk: dict[str, Any]) -> None:
+    print("\nHost memory that a shard takes for its disk:")
+    _show_sizes(
+        ("Stage for reads", disk["stage_bytes"]),
+        ("Buffers for writes", disk["buffer_bytes"]),
+        ("Bookkeeping (estimate)", disk["estimated_bookkeeping_bytes"]),
+        ("Total (estimate)", disk["estimated_memory_bytes"]),
+    )
 
 
 def _show_footprint(gpu: dict[str, Any], pool_bytes: int) -> None:
     print(f"\nA shard on a GPU of {format_size(gpu['gpu_bytes'])}:")
-    for label, num_bytes in (
+    _show_sizes(
         ("Pool", pool_bytes),
         ("CUDA context (estimate)", gpu["estimated_context_bytes"]),
         (f"{gpu['nccl_links']} NCCL links (estimate)", gpu["estimated_links_bytes"]),
         ("Window and NCCL ring", gpu["buffer_bytes"]),
         ("Total (estimate)", gpu["estimated_shard_bytes"]),
-    ):
-        print(f"  {label:<26}{format_size(num_bytes):>10}")
+    )
     print(f"Start vLLM with --gpu-memory-utilization {gpu['vllm_memory_fraction']:.2f} or less.")
+
+
+def _show_sizes(*rows: tuple[str, int]) -> None:
+    for label, num_bytes in rows:
+        print(f"  {label:<26}{format_size(num_bytes):>10}")

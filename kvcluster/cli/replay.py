@@ -13,28 +13,23 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
-from rich.table import Table
 
-from kvcluster.cli.plan import size_option, tokens_that_fit
-from kvcluster.config.sizes import format_size
+from kvcluster.cli.capacity import disk_size_option, size_option, tokens_on_disk, tokens_that_fit
+from kvcluster.cli.replay_report import draw, show
 from kvcluster.errors import ConfigError
 from kvcluster.model.spec import ModelSpec
 from kvcluster.replay.baselines import ceiling, pooled_lru, private_lru
-from kvcluster.replay.plot import check_plot, plot
-from kvcluster.replay.setup import DEFAULT_BYTES_PER_TOKEN, ROUTINGS, Setup
+from kvcluster.replay.plot import check_plot
+from kvcluster.replay.setup import DEFAULT_BYTES_PER_TOKEN, ROUTINGS, TIERS, Setup
 from kvcluster.replay.simulation import simulate
 from kvcluster.replay.trace import Trace, read_trace
-from kvcluster.routing.speeds import Speeds, should_pull
+from kvcluster.routing.speeds import Speeds
 from kvcluster.store.eviction.policy import POLICIES
 
 _CURVE = (0.25, 0.5, 1, 2, 4)
 _LOG_EVERY_S = 10.0
-_CACHES = {
-    "hit_rate": "kvcluster",
-    "pooled_lru_hit_rate": "One pooled LRU",
-    "private_lru_hit_rate": "Private LRUs, prefix-aware routing",
-    "private_lru_round_robin_hit_rate": "Private LRUs, round robin",
-}
+_Sizing = Callable[[int], int]
+"""From one rank's bytes to tokens."""
 
 
 def run(
@@ -43,6 +38,10 @@ def run(
     workers: int,
     capacity_tokens: int | None,
     capacity: str | None,
+    host_tokens: int | None,
+    host_size: str | None,
+    disk_tokens: int | None,
+    disk_size: str | None,
     model: str | None,
     tp: int,
     dtype: str | None,
@@ -51,6 +50,7 @@ def run(
     block_size: int,
     prefill_speed: float | None,
     link_speed: str | None,
+    disk_speed: str | None,
     plot_path: Path | None,
     as_json: bool,
 ) -> None:
@@ -60,31 +60,42 @@ def run(
         raise ConfigError("give either --capacity-tokens, or --capacity with --model")
     if model is None and (capacity is not None or dtype is not None or tp != 1):
         raise ConfigError("--capacity, --dtype and --tp need --model, to turn bytes into tokens")
+    _check_tier("host", host_tokens, host_size, model)
+    _check_tier("disk", disk_tokens, disk_size, model)
+    if disk_speed is not None and disk_tokens is None and disk_size is None:
+        raise ConfigError("--disk-speed needs a disk: give --disk-tokens or --disk-size")
     capacity_bytes = None if capacity is None else size_option("--capacity", capacity)
+    host_bytes = None if host_size is None else size_option("--host-size", host_size)
+    disk_bytes = None if disk_size is None else disk_size_option(disk_size)
     speeds = _speeds(prefill_speed, link_speed)
+    disk_bytes_per_s = None if disk_speed is None else _speed_option("--disk-speed", disk_speed)
     if plot_path:
         check_plot(plot_path)
     trace = read_trace(path, block_size)
 
-    tokens_in = None if model is None else _sizing(model, dtype, tp, trace)
-    bytes_per_token = DEFAULT_BYTES_PER_TOKEN if tokens_in is None else 2**50 / tokens_in(2**50)
-    if tokens_in and capacity_bytes:
-        capacity_tokens = tokens_in(capacity_bytes)
-    if not capacity_tokens or capacity_tokens < block_size:
-        raise ConfigError(f"the capacity is less than one block of {block_size} tokens")
+    bytes_per_token: float = DEFAULT_BYTES_PER_TOKEN
+    if model is not None:
+        in_memory, on_disk = _sizing(model, dtype, tp, trace)
+        bytes_per_token = 2**50 / in_memory(2**50)
+        capacity_tokens = in_memory(capacity_bytes) if capacity_bytes else capacity_tokens
+        host_tokens = in_memory(host_bytes) if host_bytes else host_tokens
+        disk_tokens = on_disk(disk_bytes) if disk_bytes else disk_tokens
     setup = Setup(
         workers=workers,
-        capacity_tokens=capacity_tokens,
+        capacity_tokens=_at_least_a_block("the capacity", capacity_tokens, block_size),
+        host_tokens=_at_least_a_block("the host tier", host_tokens, block_size),
+        disk_tokens=_at_least_a_block("the disk", disk_tokens, block_size),
         routing=routing,
         eviction=eviction,
         bytes_per_token=bytes_per_token,
         speeds=speeds,
+        disk_bytes_per_s=disk_bytes_per_s or Setup.disk_bytes_per_s,
     )
 
-    sizes = sorted({max(block_size, int(capacity_tokens * each)) for each in _CURVE})
-    sizes = sizes if plot_path else [capacity_tokens]
-    with progress(len(sizes) * len(trace.arrivals)) as advance:
-        points = [_point(trace, replace(setup, capacity_tokens=size), advance) for size in sizes]
+    setups = _curve(setup, block_size) if plot_path else [setup]
+    fewer_tiers = _fewer_tiers if plot_path else lambda _: {}
+    with progress(len(setups) * (1 + len(fewer_tiers(setup))) * len(trace.arrivals)) as advance:
+        points = [_point(trace, each, fewer_tiers(each), advance) for each in setups]
     for point in points:
         point["capacity_bytes"] = (
             round(point["capacity_tokens"] * bytes_per_token) if model else None
@@ -96,21 +107,15 @@ def run(
         "workers": workers,
         "routing": routing,
         "eviction": eviction,
-        **points[sizes.index(capacity_tokens)],
+        **points[setups.index(setup)],
         "curve": points if plot_path else None,
     }
     if plot_path:
-        plot(
-            plot_path,
-            f"{path.name} on {workers} workers",
-            {point["capacity_tokens"]: _label(point, "\n") for point in points},
-            {name: [point[field] for point in points] for field, name in _CACHES.items()},
-            report["ceiling"],
-        )
+        draw(plot_path, f"{path.name} on {workers} workers", report)
     if as_json:
         print(json.dumps(report))
     else:
-        _show(report, points, setup)
+        show(report, setup, trace.arrivals[-1].at_s)
 
 
 def require_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
@@ -138,6 +143,13 @@ def progress(total: int) -> Iterator[Callable[[], None]]:
     yield advance
 
 
+def _check_tier(tier: str, tokens: int | None, size: str | None, model: str | None) -> None:
+    if size is not None and tokens is not None:
+        raise ConfigError(f"give either --{tier}-tokens or --{tier}-size, not both")
+    if size is not None and model is None:
+        raise ConfigError(f"--{tier}-size needs --model, to turn bytes into tokens")
+
+
 def _speeds(prefill_speed: float | None, link_speed: str | None) -> Speeds:
     speeds = Speeds()
     if prefill_speed is not None:
@@ -145,25 +157,69 @@ def _speeds(prefill_speed: float | None, link_speed: str | None) -> Speeds:
             raise ConfigError(f"--prefill-speed must be 1 or more, not {prefill_speed}")
         speeds = replace(speeds, prefill_tokens_per_s=prefill_speed)
     if link_speed is not None:
-        size = link_speed.strip().removesuffix("/s")
-        if size.endswith(("b", "bps", "bit")):
-            raise ConfigError("--link-speed is in bytes a second, not bits: 100 Gb/s is 12.5GB")
-        speeds = replace(speeds, link_bytes_per_s=size_option("--link-speed", size))
+        speeds = replace(speeds, link_bytes_per_s=_speed_option("--link-speed", link_speed))
     return speeds
 
 
-def _sizing(model: str, dtype: str | None, tp: int, trace: Trace) -> Callable[[int], int]:
-    """From one rank's bytes to tokens, as `plan` counts them for the trace's mean prompt."""
+def _speed_option(option: str, text: str) -> int:
+    size = text.strip().removesuffix("/s")
+    if size.endswith(("b", "bps", "bit")):
+        raise ConfigError(f"{option} is in bytes a second, not bits: 100 Gb/s is 12.5GB")
+    return size_option(option, size)
+
+
+def _at_least_a_block(tier: str, tokens: int | None, block_size: int) -> int:
+    """Returns 0 for a tier that was not asked for."""
+    if tokens is not None and tokens < block_size:
+        raise ConfigError(f"{tier} is less than one block of {block_size} tokens")
+    return tokens or 0
+
+
+def _sizing(model: str, dtype: str | None, tp: int, trace: Trace) -> tuple[_Sizing, _Sizing]:
+    """For memory and for a disk, as `plan` counts them for the trace's mean prompt."""
     spec = ModelSpec.from_hf(model, dtype=dtype, read_weights=False)
     groups = [group.for_rank(tp) for group in spec.groups]
     blocks = max(1, round(statistics.fmean(len(each.blocks) for each in trace.arrivals)))
-    return lambda size: tokens_that_fit(groups, spec.dtype, size, trace.block_tokens, blocks)
+    return (
+        lambda size: tokens_that_fit(groups, spec.dtype, size, trace.block_tokens, blocks),
+        lambda size: tokens_on_disk(groups, spec.dtype, size, trace.block_tokens, blocks),
+    )
 
 
-def _point(trace: Trace, setup: Setup, advance: Callable[[], None]) -> dict[str, Any]:
+def _curve(setup: Setup, block_size: int) -> list[Setup]:
+    """Scales all tiers alike. There is one for each size of the pool, and `setup` is among them."""
+
+    def scaled(tokens: int, factor: float) -> int:
+        return tokens and max(block_size, int(tokens * factor))
+
+    by_pool = {
+        (pool := scaled(setup.capacity_tokens, factor)): replace(
+            setup,
+            capacity_tokens=pool,
+            host_tokens=scaled(setup.host_tokens, factor),
+            disk_tokens=scaled(setup.disk_tokens, factor),
+        )
+        for factor in _CURVE
+    }
+    return list((by_pool | {setup.capacity_tokens: setup}).values())
+
+
+def _fewer_tiers(setup: Setup) -> dict[str, Setup]:
+    """Returns the replays that show what each lower tier adds, by the field for their hit rate."""
+    fewer = {}
+    if setup.has_lower_tiers:
+        fewer["pool_only_hit_rate"] = replace(setup, host_tokens=0, disk_tokens=0)
+    if setup.host_tokens and setup.disk_tokens:
+        fewer["pool_and_host_hit_rate"] = replace(setup, disk_tokens=0)
+    return fewer
+
+
+def _point(
+    trace: Trace, setup: Setup, fewer_tiers: dict[str, Setup], advance: Callable[[], None]
+) -> dict[str, Any]:
     outcome = simulate(trace, setup, advance)
     routed, in_turn = (private_lru(trace, replace(setup, routing=each)) for each in ROUTINGS)
-    return {
+    point: dict[str, Any] = {
         "capacity_tokens": setup.capacity_tokens,
         "hit_rate": outcome.hit_rate,
         "max_load_ratio": outcome.max_load_ratio,
@@ -173,30 +229,14 @@ def _point(trace: Trace, setup: Setup, advance: Callable[[], None]) -> dict[str,
         "private_lru_hit_rate": routed.hit_rate,
         "private_lru_round_robin_hit_rate": in_turn.hit_rate,
     }
-
-
-def _label(point: dict[str, Any], separator: str = " ") -> str:
-    size = point["capacity_bytes"]
-    return f"{point['capacity_tokens']:,}" + (f"{separator}({format_size(size)})" if size else "")
-
-
-def _show(report: dict[str, Any], points: list[dict[str, Any]], setup: Setup) -> None:
-    total = report["input_tokens"]
-    print(
-        f"{report['requests']:,} requests with {total:,} input tokens, on {setup.workers} workers "
-        f"of {_label(report)} tokens\nRouting: {setup.routing}. Eviction: {setup.eviction}.\n"
-    )
-    table = Table("Hit rate", box=None, pad_edge=False)
-    for point in points:
-        table.add_column(_label(point, "\n"), justify="right")
-    for field, name in _CACHES.items():
-        table.add_row(name, *(f"{point[field]:.1%}" for point in points))
-    table.add_row("Unlimited memory", *[f"{report['ceiling']:.1%}"] * len(points))
-    Console(highlight=False, width=120).print(table)
-    print(
-        f"\nThe busiest worker computes {report['max_load_ratio']:.2f} times the mean. Shards pull "
-        f"{report['pulled_tokens'] / total:.1%} of the tokens, "
-        f"and spill {report['spilled_tokens'] / total:.1%}."
-    )
-    if not should_pull(1, setup.bytes_per_token, setup.speeds):
-        print("At these speeds, computing a prefix is faster than pulling it.")
+    if setup.has_lower_tiers:
+        hits, total = outcome.hit_tokens_by_tier, trace.num_tokens
+        point |= {
+            "host_tokens": setup.host_tokens,
+            "disk_tokens": setup.disk_tokens,
+            "hit_rate_by_tier": {name: hits[tier] / total for tier, name in TIERS.items()},
+            "disk_written_tokens": outcome.disk_written_tokens,
+        }
+    return point | {
+        field: simulate(trace, each, advance).hit_rate for field, each in fewer_tiers.items()
+    }

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Container, Sequence
-from dataclasses import replace
 
 from kvcluster.replay.outcome import Outcome
 from kvcluster.replay.setup import Setup
@@ -12,7 +11,10 @@ from kvcluster.routing.router import Router
 
 
 def private_lru(trace: Trace, setup: Setup) -> Outcome:
-    """Each worker has its own cache, as engines do alone. The router, if any, knows them all."""
+    """Each worker has its own cache, as engines do alone. The router, if any, knows them all.
+
+    A cache is as large as all the worker's tiers, and as fast as its pool.
+    """
     size, now = trace.block_tokens, 0.0
     caches: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(setup.workers)]
     router, outcome = Router(lambda: now), Outcome.of(setup.workers)
@@ -32,15 +34,15 @@ def private_lru(trace: Trace, setup: Setup) -> Outcome:
         for block in reversed(arrival.blocks):
             cache[block] = None
             cache.move_to_end(block)
-        while len(cache) > setup.capacity_tokens // size:
+        while len(cache) > setup.total_tokens // size:
             cache.popitem(last=False)
     return outcome
 
 
 def pooled_lru(trace: Trace, setup: Setup) -> float:
-    """The hit rate of one cache with all the workers' memory."""
-    tokens = setup.workers * (setup.capacity_tokens - setup.capacity_tokens % trace.block_tokens)
-    whole = replace(setup, workers=1, capacity_tokens=tokens, routing="round-robin")
+    """The hit rate of one cache as large as all the workers' tiers."""
+    tokens = setup.workers * (setup.total_tokens - setup.total_tokens % trace.block_tokens)
+    whole = Setup(workers=1, capacity_tokens=tokens, routing="round-robin")
     return private_lru(trace, whole).hit_rate
 
 

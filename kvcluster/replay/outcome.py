@@ -1,6 +1,7 @@
 """What a replay counts."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -11,6 +12,9 @@ class Outcome:
     hit_tokens: int = 0
     pulled_tokens: int = 0
     spilled_tokens: int = 0
+    disk_written_tokens: int = 0
+    hit_tokens_by_tier: Counter[int] = field(default_factory=Counter)
+    """By the tier that they were read from, whether the worker's own or a peer's."""
 
     @classmethod
     def of(cls, num_workers: int) -> "Outcome":

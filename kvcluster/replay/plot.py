@@ -25,18 +25,27 @@ def plot(
     capacities: Mapping[int, str],
     hit_rates: Mapping[str, Sequence[float]],
     ceiling: float,
+    *,
+    is_stacked: bool,
 ) -> None:
-    """`capacities` are tokens, each with its label. `hit_rates` has a line's points by its name."""
+    """`capacities` are tokens, each with its label. `hit_rates` has a line's points by its name.
+
+    If it `is_stacked`, each line has one more tier than the line before, and its gain is shaded.
+    """
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
     figure = Figure(figsize=(7.5, 4.5), dpi=150, layout="constrained")
     axes = figure.subplots()
+    below: Sequence[float] = [0.0] * len(capacities)
     for (name, rates), marker in zip(hit_rates.items(), "osD^", strict=False):
-        axes.plot(list(capacities), rates, marker=marker, label=name)
+        (line,) = axes.plot(list(capacities), rates, marker=marker, label=name)
+        if is_stacked:
+            axes.fill_between(list(capacities), below, rates, color=line.get_color(), alpha=0.15)
+            below = rates
     axes.axhline(ceiling, color="grey", linestyle="--", label="Unlimited memory")
     axes.set_xscale("log")
-    axes.set_xticks(list(capacities), list(capacities.values()))
+    axes.set_xticks(list(capacities), list(capacities.values()), fontsize="small")
     axes.minorticks_off()
     axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -1,9 +1,19 @@
 import json
 import sys
+import tracemalloc
 
 import pytest
 
+from kvcluster.cli.capacity import DISK_WRITERS
 from kvcluster.cli.main import main
+from kvcluster.config.files import load_config
+from kvcluster.disk.slab import capacity_of
+from kvcluster.replay.setup import DISK_RECORD_BYTES
+from kvcluster.shard.disk import writer
+from kvcluster.shard.media import Media
+from kvcluster.store.disk.records import CHECKSUM_BYTES, stride_of
+from kvcluster.store.disk.tier import DiskTier
+from kvcluster.store.records import Origin
 from tests.builders import TINY_CONFIG
 
 
@@ -66,6 +76,78 @@ def test_the_shard_and_vllm_fit_the_gpu_together(plan):
     assert f"--gpu-memory-utilization {gpu['vllm_memory_fraction']}" in out
 
 
+def test_a_disk_loses_its_header_and_pads_each_page(plan):
+    assert not {"host", "disk"} & json.loads(plan("--json")[1]).keys()
+    report = json.loads(plan("--json --host-size 4MiB --disk-size 5MiB")[1])
+    assert report["host"] == {"bytes": 4 << 20, "tokens": 2048 * 16}
+    assert report["disk"]["tokens"] == 1024 * 16  # a page of 2 KiB takes 4
+    out = plan("--host-size 4MiB --disk-size 5MiB")[1]
+    assert "A host tier of 4 MiB holds about 32,768" in out
+    assert "A disk of 5 MiB holds about 16,384" in out
+    assert "Bookkeeping (estimate)" in out
+
+
+def test_a_config_gives_the_defaults(plan, tmp_path, monkeypatch, capsys):
+    pool = {"size": "2MiB", "host_size": "4MiB", "disk_path": "/absent", "disk_size": "1GiB"}
+    config = {"model": str(tmp_path), "tensor_parallel": 2, "block_size": 64, "pool": pool}
+    (path := tmp_path / "deployment.json").write_text(json.dumps(config))
+    options = "--json --tp 2 --block-size 64 --pool 2MiB --host-size 4MiB --disk-size 1GiB"
+    expected = plan(options)[1]
+    assert plan(f"--json --config {path}")[1] == expected
+    assert (
+        json.loads(plan(f"--json --config {path} --disk-size 3MiB")[1])["disk"]["tokens"] == 32768
+    )
+    for arguments, shown in ((["--json", "--config", str(path)], expected), ([], "give a MODEL")):
+        monkeypatch.setattr(sys, "argv", ["kvcluster", "plan", *arguments])
+        with pytest.raises(SystemExit):
+            main()
+        assert shown in "".join(capsys.readouterr())
+
+
+def test_a_config_without_nccl_needs_no_links(plan, tmp_path):
+    (path := tmp_path / "deployment.json").write_text('{"transfer": {"nccl": false}}')
+    gpu = json.loads(plan(f"--json --gpu 80GiB --config {path}")[1])["gpu"]
+    assert gpu["estimated_links_bytes"] == 0 < gpu["buffer_bytes"] < 320 << 20
+
+
+@pytest.mark.parametrize(
+    ("disk_size", "block_size"), [(1 << 30, 16), (3 << 20, 16), (1 << 30, 400_000)]
+)
+def test_the_stages_and_buffers_are_those_of_a_shard(plan, disk_size, block_size):
+    options = f"--json --disk-size {disk_size} --block-size {block_size}"
+    report = json.loads(plan(options, model_type="lfm2", full_attn_idxs=[1])[1])
+    pool = {"size": "1MiB", "disk_path": "/absent", "disk_size": disk_size}
+    media = Media(load_config({"pool": pool}), None)
+    full, state = report["groups"]
+    for page_bytes in (state["entry_bytes"], full["entry_bytes"] * block_size):
+        media.stage_for(stride_of(page_bytes))
+    stages = [medium for number, medium in media.items() if number]
+    assert report["disk"]["stage_bytes"] == sum(each.num_bytes for each in stages)
+    assert (DISK_WRITERS, DISK_RECORD_BYTES) == (writer._THREADS, writer._RECORD_BYTES)
+    assert report["disk"]["buffer_bytes"] == DISK_WRITERS * DISK_RECORD_BYTES
+
+
+@pytest.mark.parametrize(("page_bytes", "record_pages"), [(4096, 256), (2 << 20, 16)])
+def test_the_bookkeeping_covers_a_full_disk(plan, page_bytes, record_pages):
+    num_pages, block_size = 20_480, page_bytes // 128
+    disk_size = (1 << 20) + num_pages * page_bytes
+    options = f"--block-size {block_size} --prompt-tokens {512 * block_size}"
+    disk = json.loads(plan(f"--json --disk-size {disk_size} {options}")[1])["disk"]
+    tracemalloc.start()
+    tier = DiskTier(capacity_of(disk_size), lambda: 0.0, events := [], None)
+    tier.end_restoring(0)
+    for first in range(0, num_pages, record_pages):
+        keys = [number.to_bytes(44) for number in range(first, first + record_pages)]
+        record = tier.reserve(keys, page_bytes, Origin(b"plan"))
+        tier.commit(record, bytes(CHECKSUM_BYTES * record_pages))
+        tier.let_go([record])
+        events.clear()
+    num_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert tier.use(0).num_pages * block_size == disk["tokens"]
+    assert num_bytes <= disk["estimated_bookkeeping_bytes"] < 1.5 * num_bytes
+
+
 @pytest.mark.parametrize(
     ("options", "named"),
     [
@@ -73,6 +155,9 @@ def test_the_shard_and_vllm_fit_the_gpu_together(plan):
         ("--tp 0", "--tp"),
         ("--dtype int3", "int3"),
         ("--pool lots", "--pool"),
+        ("--host-size 0", "--host-size"),
+        ("--disk-size 1MiB", "--disk-size must be 2 MiB or more"),
+        ("--config absent.yaml", "absent.yaml"),
         ("--gpu 0", "--gpu"),
         ("--pool 80GiB --gpu 80GiB", "no engine room"),
     ],

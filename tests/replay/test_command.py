@@ -60,6 +60,47 @@ def test_the_plot_has_a_curve_for_each_cache(replay, tmp_path):
     assert "Private LRUs, round robin" in (tmp_path / "curve.svg").read_text()
 
 
+def test_only_a_run_with_lower_tiers_has_their_fields(replay):
+    plain = json.loads(replay("--capacity-tokens 512 --json")[1])
+    tiered = json.loads(replay("--capacity-tokens 512 --disk-tokens 9000 --json")[1])
+    added = {"host_tokens", "disk_tokens", "hit_rate_by_tier", "disk_written_tokens"}
+    assert tiered.keys() ^ plain.keys() == added
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_a_lower_tier_serves_what_the_pool_has_lost(replay, tier):
+    options = f"--workers 1 --capacity-tokens 1536 --{tier}-tokens 9000"
+    report = json.loads(replay(f"{options} --json")[1])
+    by_tier = {"pool": 1024 / 5376, "host": 0, "disk": 0, tier: 1024 / 5376}
+    assert (report["hit_rate"], report["hit_rate_by_tier"]) == (report["ceiling"], by_tier)
+    assert report["disk_written_tokens"] == (6 * 512 if tier == "disk" else 0)
+    assert report["pulled_tokens"] == 0
+    assert ["from", tier, "19.0%"] in map(str.split, replay(options)[1].splitlines())
+
+
+def test_a_slow_disk_is_written_but_not_read(replay):
+    _, out, _ = replay("--workers 1 --capacity-tokens 1536 --disk-tokens 9000 --disk-speed 1GB/s")
+    assert ["from", "disk", "0.0%"] in map(str.split, out.splitlines())
+    assert "A shard writes 384 MiB" in out
+    assert "faster than reading it from any disk" in out
+
+
+def test_a_model_turns_the_lower_tiers_into_tokens(replay):
+    sizes = "--capacity 1MiB --host-size 2MiB --disk-size 5MiB"
+    report = json.loads(replay(f"--json --model config.json {sizes}")[1])
+    assert (report["host_tokens"], report["disk_tokens"]) == ((2 << 20) // 128, (4 << 20) // 128)
+
+
+def test_the_plot_shows_what_each_tier_adds(replay, tmp_path):
+    pytest.importorskip("matplotlib")
+    sizes = "--workers 1 --capacity-tokens 1536 --host-tokens 512 --disk-tokens 9000"
+    report = json.loads(replay(f"{sizes} --json --plot curve.svg")[1])
+    assert [point["disk_tokens"] for point in report["curve"]] == [2250, 4500, 9000, 18000, 36000]
+    assert report["pool_only_hit_rate"] <= report["pool_and_host_hit_rate"] < report["hit_rate"]
+    for line in ("Pool alone", "Pool and host", "Pool, host and disk"):
+        assert line in (tmp_path / "curve.svg").read_text()
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -68,6 +109,13 @@ def test_the_plot_has_a_curve_for_each_cache(replay, tmp_path):
         ("--capacity 8GB --capacity-tokens 999", "give either"),
         ("--capacity lots --model config.json", "--capacity: 'lots' is not a size"),
         ("--capacity-tokens 100", "less than one block"),
+        ("--capacity-tokens 999 --host-tokens 100", "the host tier is less than one block"),
+        ("--capacity-tokens 999 --disk-tokens 100", "the disk is less than one block"),
+        ("--capacity-tokens 999 --host-size 8GB", "--host-size needs --model"),
+        ("--capacity-tokens 999 --disk-size 8GB --disk-tokens 999", "not both"),
+        ("--capacity-tokens 999 --disk-size 1MiB --model config.json", "2 MiB or more"),
+        ("--capacity-tokens 999 --disk-speed 1GB", "--disk-speed needs a disk"),
+        ("--capacity-tokens 999 --disk-tokens 999 --disk-speed 6Gb/s", "not bits"),
         ("--capacity-tokens 999 --routing random", "--routing must be kvcluster or round-robin"),
         ("--capacity-tokens 999 --eviction fifo", "--eviction must be adaptive or lru"),
         ("--capacity-tokens 999 --prefill-speed nan", "--prefill-speed"),

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from kvcluster.replay.baselines import ceiling, pooled_lru, private_lru
-from kvcluster.replay.setup import Setup
+from kvcluster.replay.setup import HOST, Setup
 from kvcluster.replay.simulation import Simulation, simulate
 from kvcluster.replay.trace import read_trace, trace_of
 from kvcluster.replay.traffic import generate
+from kvcluster.store.records import DISK, POOL
 from tests.store.invariants import check_store
 
 EIGHT = Setup(workers=8, capacity_tokens=400_000)
@@ -48,6 +49,32 @@ def test_shards_act_as_one_cache_whatever_the_routing():
         check_store(store)
     assert simulation.outcome.hit_rate > 0.9 * pooled_lru(trace, setup)
     assert simulation.outcome.hit_rate > 1.5 * private_lru(trace, setup).hit_rate
+
+
+def test_each_tier_adds_hits_though_all_of_them_evict():
+    trace = generated("documents", 300)
+    pool = Setup(workers=2, capacity_tokens=40_000, routing="round-robin")
+    host = replace(pool, host_tokens=120_000)
+    simulation = Simulation(trace, replace(host, disk_tokens=500_000))
+    for arrival in trace.arrivals:
+        simulation.serve(arrival)
+    for store in simulation.stores:
+        check_store(store)
+        assert all(use.num_evictions for use in (*store.use(), store.disk_use()))
+        assert store.write_behind.num_pages == store.write_behind.num_unwritten == 0
+    outcome = simulation.outcome
+    assert simulate(trace, pool).hit_rate < simulate(trace, host).hit_rate < outcome.hit_rate
+    assert all(outcome.hit_tokens_by_tier[tier] for tier in (POOL, HOST, DISK))
+    assert outcome.hit_tokens_by_tier.total() == outcome.hit_tokens
+
+
+@pytest.mark.slow
+def test_conversations_with_a_disk(conversations):
+    outcome = simulate(conversations, replace(EIGHT, disk_tokens=30 * EIGHT.capacity_tokens))
+    assert outcome.hit_rate >= 0.37
+    assert outcome.hit_tokens_by_tier[POOL] >= 0.175 * conversations.num_tokens
+    assert outcome.disk_written_tokens <= 0.72 * conversations.num_tokens
+    assert outcome.max_load_ratio <= 1.15
 
 
 @pytest.mark.slow
