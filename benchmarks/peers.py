@@ -92,7 +92,7 @@ def mooncake_master(logs: Path) -> Child:
 
 
 @contextlib.contextmanager
-def lmcache_server(num_bytes: int, mode: str, logs: Path) -> Iterator[Child]:
+def lmcache_server(num_bytes: int, mode: str, logs: Path, *options: str) -> Iterator[Child]:
     """Either mode moves KV through shared memory, and not through a socket."""
     port, segment = free_port(), f"lmcache_benchmark_{uuid.uuid4().hex}"
     shared: Sequence[str] = [f"--shm-name={segment}"] if mode == "engine_driven" else []
@@ -101,6 +101,7 @@ def lmcache_server(num_bytes: int, mode: str, logs: Path) -> Iterator[Child]:
         *("--http-host=127.0.0.1", f"--http-port={free_port()}", "--disable-observability"),
         *(f"--l1-size-gb={num_bytes / 2**30}", "--no-l1-use-lazy", "--eviction-policy=LRU"),
         *(f"--chunk-size={LMCACHE_CHUNK_TOKENS}", f"--supported-transfer-mode={mode}", *shared),
+        *options,
     ]
     try:
         with Child(command, port, logs / f"lmcache-{mode}.log", LMCACHE.variables()) as server:
