@@ -37,7 +37,9 @@ class Confirmed(NamedTuple):
 
     tokens: int = 0
     local_tokens: int = 0
-    """Its share that lies in the worker's own shards, by the number of pages."""
+    """Its share that lies in the memory of the worker's own shards, by the number of pages."""
+    disk_tokens: int = 0
+    """The same for what lies only on their disks."""
 
 
 class TenantHit(NamedTuple):

@@ -12,6 +12,7 @@ import numpy as np
 from kvcluster.config.schema import Timeouts
 from kvcluster.errors import PoolError
 from kvcluster.index.directory import Directory
+from kvcluster.index.interface import disk_of
 from kvcluster.protocol.engine import Chain, Confirmed, Held
 from kvcluster.protocol.records import ShardRecord
 from kvcluster.shard.contents import Contents
@@ -85,9 +86,13 @@ class Loader:
             self._confirm(search, Confirm(*step), deadline)
         hit, workers = search.plan.hit(), self._directory.last_known().workers
         ranks = workers[reader.rank.worker].ranks if reader.rank.worker in workers else ()
-        share = search.plan.share_in({shard for shard, _ in ranks}, hit)
+        shards = {self._own.incarnation, *(shard for shard, _ in ranks)}
+        in_memory, with_disks = (
+            round(hit * search.plan.share_in(holders, hit))
+            for holders in (shards, {*shards, *map(disk_of, shards)})
+        )
         size = reader.rank.profile.namespace.block_size
-        return Confirmed(hit * size, round(hit * share) * size)
+        return Confirmed(hit * size, in_memory * size, (with_disks - in_memory) * size)
 
     def begin_load(
         self, lease_id: LeaseId, reader: Reader, chain: Chain

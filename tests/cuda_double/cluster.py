@@ -50,6 +50,7 @@ class GpuCluster(InProcessCluster):
             node_id=f"{0 if self._one_node else node:08x}",
             slot=0,
             gpu=self.machine.gpu_name(gpu),
+            is_local=True,
         )
         self.processes[node] = self.machine.process(f"shard {node}", gpu)
         arguments = "127.0.0.1", "", self._find_peer, fences

@@ -66,9 +66,9 @@ def start_shared(logs):
 def two_nodes():
     """The config has no model, and engines are told no address."""
 
-    def start(size="64MiB", host_size=None, **config):
+    def start(size="64MiB", host_size=None, disk=(), **config):
         config |= {
-            "pool": {"size": size, "host_size": host_size, "device": "cpu"},
+            "pool": {"size": size, "host_size": host_size, "device": "cpu", **dict(disk)},
             "cache": {"pull": "always"},  # tiny models compute faster than any link
             "timeouts": {"index_s": 2, "call_s": 10},  # a busy test machine is no outage
         }

@@ -117,11 +117,10 @@ class KVClusterConnector(_Base, _SupportsHMA):  # type: ignore[misc]
         """vLLM's label `device` means its own prefix cache, so a shard's pool counts as `host`."""
         from vllm.v1.metrics.cache_hit_source import CacheHitSource  # an untested vLLM may lack it
 
-        remote = (
-            self._scheduler.remote_tokens(request, num_external_tokens) if self._scheduler else 0
-        )
-        sources = {CacheHitSource.HOST: num_external_tokens - remote, CacheHitSource.P2P: remote}
-        return {source: tokens for source, tokens in sources.items() if tokens}
+        sources = {"host": num_external_tokens}
+        if self._scheduler:
+            sources = self._scheduler.sources_of(request, num_external_tokens)
+        return {CacheHitSource(label): tokens for label, tokens in sources.items() if tokens}
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         if time.monotonic() > self._logged[0] + _LOG_EVERY_S:

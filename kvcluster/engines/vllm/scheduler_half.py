@@ -105,10 +105,12 @@ class SchedulerHalf:
         offer = self._loads.offer(self._track(request), num_local) if self._loads_on else 0
         return offer, bool(offer) and self._is_async
 
-    def remote_tokens(self, request: Any, num_loaded: int) -> int:
-        """Returns how many of a load's tokens come from other workers' shards."""
+    def sources_of(self, request: Any, num_loaded: int) -> dict[str, int]:
+        """Returns a load's tokens by vLLM's label for where they come from."""
         hit = self._track(request).hit
-        return min(hit.tokens - hit.local_tokens, num_loaded)
+        remote = min(hit.tokens - hit.local_tokens - hit.disk_tokens, num_loaded)
+        on_disk = min(hit.disk_tokens, num_loaded - remote)
+        return {"host": num_loaded - remote - on_disk, "p2p": remote, "disk": on_disk}
 
     def allocated(self, request: Any, blocks: Any, num_external: int) -> None:
         """`num_external` is 0 if another connector loads."""
