@@ -58,18 +58,17 @@ def start_local(
         model = resolve_model(config)
     elif not isinstance(model, ModelSpec):
         model = ModelSpec.from_hf(model)
-    is_unidentified = model is not None and not model.weights
-    if model and is_unidentified:  # a name of its own, so that no older page can match
+    if model and not model.weights:  # a name of its own, so that no older page can match
         model = dataclasses.replace(model, weights=f"local:{secrets.token_hex(8)}")
+        if config.pool.disk_path:
+            _warn(
+                "the model's weights are unidentified, so no later cluster will find its pages "
+                "on disk; set `weights` to name their version"
+            )
     processes = LocalCluster(nodes, config, resolve_geometry(config, model), dashboard)
     url = processes.started.redis_url
     if url.startswith(MEMORY_SCHEME):
         _warn("no redis-server or valkey-server found, so the index is in memory")
-    if is_unidentified and config.pool.disk_path:
-        _warn(
-            "the model's weights are unidentified, so no later cluster will find its pages on "
-            "disk; set `weights` to name their version"
-        )
     for warning in processes.started.warnings:
         _warn(warning)
     control = Control(config.name, processes.started.control, config.timeouts, is_local=True)

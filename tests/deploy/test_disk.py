@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import kvcluster
-from benchmarks.soak_faults import shard_records
+from benchmarks.soak_faults import shard_records, wait_until
 from kvcluster.deploy.local import LocalCluster, find_redis_server
 from kvcluster.errors import DiskError, PoolError
 from tests.builders import TINY_CONFIG, eventually
@@ -76,7 +76,9 @@ def test_ten_times_the_memory_outlives_the_loss_of_everything_but_the_disks(tmp_
             for process in (raylet, *raylet.children(recursive=True)):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
-            cluster.invalidate(salt=invalidated[0][0].salt)
+            # The supervisor may have been on that node, and the call fails until it is back.
+            salt = invalidated[0][0].salt
+            assert wait_until(lambda: cluster.invalidate(salt=salt) >= 0, 120)
         kill_all(ray_cluster, "gcs_server", Path(find_redis_server()).name)
 
     config = config_in(tmp_path, CRAWL, name="lasting")
@@ -206,7 +208,7 @@ def test_a_broken_disk_stops_no_restart_no_roll_out_and_no_other_disk(deployment
 
 
 def test_a_wrong_path_or_size_is_one_line_and_leaves_nothing(
-    deployment, ray_cluster, redis_server, tmp_path
+    deployment, ray_cluster, redis_server, tmp_path, caplog
 ):
     absent = {"disk_path": str(tmp_path / "no" / "such")}
     assert f"no folder {tmp_path / 'no'}; mount" in deployment.up(runner=error_of, pool=absent)
@@ -224,5 +226,6 @@ def test_a_wrong_path_or_size_is_one_line_and_leaves_nothing(
         kvcluster.local(
             large_pages, config=config_in(tmp_path, {"size": "8MiB", "disk_size": "2MiB"})
         )
+    assert "weights are unidentified, so no later cluster" in caplog.text
     relative = config_in(tmp_path, {"disk_path": "slabs"})
     assert "not an absolute path" in error_of(*KVCLUSTER, "up", relative, "--local", 1)
