@@ -22,10 +22,9 @@ def invalidate(config: Config, selector: Selector, roll_call: RollCall) -> int:
     that is done could pull them back from one that is not. The second lifts that. Between them,
     the disks record it."""
     token, timeouts = os.urandom(8), config.timeouts
-    with roll_call.invalidating(selector) as news:
-        num_pages = _round(config, selector, token, timeouts.invalidation_s)
-        is_durable = config.pool.disk_path is None or _record(config, news)
-        num_pages += _round(config, selector, token, 0.0)
+    num_pages = _round(config, selector, token, timeouts.invalidation_s)
+    is_durable = config.pool.disk_path is None or _record(config, roll_call.announce(selector))
+    num_pages += _round(config, selector, token, 0.0)
     if not is_durable:
         raise UnavailableError(
             "no shard serves those pages now, but no disk could record that, so they could return "

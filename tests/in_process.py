@@ -132,10 +132,10 @@ class InProcessCluster(Cluster):
 
     def _invalidate_all(self, selector):
         shards, token = self.shards.values(), uuid.uuid4().bytes
-        with self._roll_call.invalidating(selector) as news:
-            num_pages = sum(each.invalidate(selector, token, 60) for each in shards)
-            self.recorded = [each.disk.keeper.record(news, 60) for each in shards if each.disk]
-            return num_pages + sum(each.invalidate(selector, token, 0) for each in shards)
+        num_pages = sum(each.invalidate(selector, token, 60) for each in shards)
+        news = self._roll_call.announce(selector)
+        self.recorded = [each.disk.keeper.record(news, 60) for each in shards if each.disk]
+        return num_pages + sum(each.invalidate(selector, token, 0) for each in shards)
 
     def _call_the_roll(self):
         keepers = {str(node): shard.disk.keeper for node, shard in list(self.shards.items())}

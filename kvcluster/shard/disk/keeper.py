@@ -69,7 +69,7 @@ class DiskKeeper:
         """True while a deployment should wait for it, so that a small slab hits from the start."""
         if self.state == "scanning":
             return time.monotonic() - self._since < self._timeouts.lapse_s
-        return self.state in ("opening", "waiting") and not self.awaited
+        return self.state in ("opening", "waiting") and not (self.awaited or self._health.failure)
 
     def start(self, publisher: Publisher) -> None:
         self._publisher = publisher
@@ -130,14 +130,13 @@ class DiskKeeper:
     def _tend(self) -> None:
         if self.state in ("opening", "failed") and not self._is_admitted:
             self._open()
-        if (volume := self.volume) is None:
-            return
-        if self.state == "waiting":
-            self._await_admission(volume)
-        elif volume.slab.is_deleted:
-            self._give_up(volume)
-        else:
-            volume.tidy_journal()
+        if volume := self.volume:
+            if self.state == "waiting":
+                self._await_admission(volume)
+            elif volume.slab.is_deleted:
+                self._give_up(volume)
+            else:
+                volume.tidy_journal()
         self.sweep(self._timeouts.heartbeat_s)
 
     def _open(self) -> None:
@@ -160,7 +159,7 @@ class DiskKeeper:
                 logger.warning("%s starts empty, since other disks have not returned", self.path)
                 volume.start_over()
                 self.awaited = frozenset()
-            if not self._is_admitted:
+            if not (self._is_admitted and volume.is_on_a_roll):
                 return
         self._enter("scanning")
         try:
@@ -197,6 +196,8 @@ class DiskKeeper:
             volume.save_header()
             with self._saved:
                 self._saved.notify_all()
+            if self._is_admitted and self.state == "waiting":
+                self._loop.wake()
 
     def _enter(self, state: DiskState) -> None:
         if state != self.state:

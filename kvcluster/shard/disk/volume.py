@@ -38,6 +38,12 @@ class Volume:
     def durable_position(self) -> int:
         return self._durable.ledger.position
 
+    @property
+    def is_on_a_roll(self) -> bool:
+        """Until then it must take no page, or after a restart it would wait for no other slab."""
+        durable = self._durable
+        return durable.slab == self.id and bool(durable.roll.history)
+
     def learn(self, news: Ledger) -> int:
         """Drops the records that the news voids, and returns the ledger's position."""
         with self._contents as store:

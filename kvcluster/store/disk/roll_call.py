@@ -3,7 +3,7 @@
 An invalidation returns once some slab has recorded it. Ray and Redis may both be lost, so only the
 slabs can say later what happened. Each therefore keeps the latest *roll* that it was on, which
 names the slabs that could record without it. A returning slab is admitted once the supervisor has
-merged the ledgers of all who are on the newest roll of its lineage.
+merged the ledgers of all who are on the last rolls that follow from its own.
 
     rolls     1: A B C      2: A B      3: A B D       C left, and then D joined
     C returns to a running deployment                  admitted at once
@@ -11,11 +11,10 @@ merged the ledgers of all who are on the newest roll of its lineage.
     after a full stop, A, B and C return               all three wait for D
 """
 
-import contextlib
 import os
 import threading
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 from kvcluster.store.disk.ledger import Ledger
 from kvcluster.store.invalidation import Selector
@@ -25,10 +24,14 @@ ID_BYTES = 8
 
 @dataclass(frozen=True)
 class Roll:
-    lineages: frozenset[bytes] = frozenset()
-    """Rolls that share one are of the same history. A new slab has none."""
-    term: int = 0
+    history: dict[bytes, int] = field(default_factory=dict)
+    """For each life of a supervisor, how many of its rolls led up to this one. It is empty for a
+    new slab. One number would not do, since slabs that miss a roll can go on without the rest."""
     members: frozenset[bytes] = frozenset()
+
+    def follows(self, other: "Roll") -> bool:
+        """True if it is that roll, or was made with knowledge of it."""
+        return all(self.history.get(author, 0) >= count for author, count in other.history.items())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,24 +65,22 @@ class RollCall:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._author = os.urandom(ID_BYTES)
-        self._num_begun = self._num_running = 0
+        self._num_invalidations = 0
         self._ledger = Ledger()
         self._roll = Roll()
         self._heard: dict[bytes, Roll] = {}
         self._reports: dict[str, SlabReport] = {}
 
-    @contextlib.contextmanager
-    def invalidating(self, selector: Selector) -> Iterator[Ledger]:
-        """Gives the one new entry, for the block to have the slabs record."""
+    def announce(self, selector: Selector) -> Ledger:
+        """Returns the entry for the slabs to record. Notices also carry it from now on.
+
+        Call it only once every shard has dropped the pages. An entry does not void what a slab
+        writes after learning it, so none may still be in memory.
+        """
         with self._lock:
-            self._num_begun += 1
-            self._num_running += 1
-            self._ledger.merge(news := Ledger.of(self._author, self._num_begun, selector))
-        try:
-            yield news
-        finally:
-            with self._lock:
-                self._num_running -= 1
+            self._num_invalidations += 1
+            self._ledger.merge(news := Ledger.of(self._author, self._num_invalidations, selector))
+            return news
 
     def hear(self, shard: str, report: SlabReport) -> None:
         with self._lock:
@@ -101,32 +102,34 @@ class RollCall:
             self._update_roll([each.roll for each in ready.values()])
             counts, ledger, notices = self._ledger.counts(), self._ledger.copy(), {}
             for name, each in self._reports.items():
-                # An invalidation counts what it drops, so its entry must not overtake it.
-                is_told = each.counts == counts or (each.is_admitted and self._num_running)
                 has_roll = each.is_admitted and each.roll == self._roll
                 notices[name] = Notice(
                     opening=each.opening,
-                    ledger=None if is_told else ledger,
+                    ledger=None if each.counts == counts else ledger,
                     roll=self._roll if name in ready and not has_roll else None,
                     awaited=awaited[name],
                 )
             return notices
 
     def _awaited(self, report: SlabReport) -> frozenset[bytes]:
-        if report.is_admitted or not report.roll.lineages:
+        if report.is_admitted or not report.roll.history:
             return frozenset()
-        rolls = (self._roll, *self._heard.values())
-        related = [each for each in rolls if each.lineages & report.roll.lineages]
-        newest = max(each.term for each in related)
-        named = frozenset[bytes]().union(*(e.members for e in related if e.term == newest))
+        last: list[Roll] = []
+        for roll in (self._roll, *self._heard.values()):
+            if roll.follows(report.roll) and not any(each.follows(roll) for each in last):
+                last = [*(each for each in last if not roll.follows(each)), roll]
+        named = frozenset[bytes]().union(*(each.members for each in last))
         return named.difference(self._heard)
 
     def _update_roll(self, joining: list[Roll]) -> None:
         """A slab that is not admitted is a member too, since it records invalidations."""
         if not joining:
             return
-        own, members = self._roll, frozenset(each.slab for each in self._reports.values())
-        lineages = own.lineages.union(*(each.lineages for each in joining))
-        term = max(each.term for each in (own, *joining))
-        if Roll(lineages, term, members) != own:
-            self._roll = Roll(lineages or frozenset([self._author]), term + 1, members)
+        members = frozenset(each.slab for each in self._reports.values())
+        history = dict(self._roll.history)
+        for roll in (each for each in joining if each != self._roll):
+            history |= {a: n for a, n in roll.history.items() if n > history.get(a, 0)}
+        # A roll that still fits is kept, so that a mere restart adds nothing to the history.
+        if Roll(history, members) not in (self._roll, *joining):
+            history[self._author] = history.get(self._author, 0) + 1
+        self._roll = Roll(history, members)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tests.builders import BLOCK, checked_load, saved_prompt
+from tests.builders import BLOCK, checked_load, eventually, saved_prompt
 
 POOL_PAGES = 16
 BLOCKS = 8
@@ -36,3 +36,12 @@ def disk_of(cluster, node=0):
 
 def folder_of(cluster, node=0):
     return Path(disk_of(cluster, node).path)
+
+
+def restarted_and_waiting(cluster, patched):
+    """Restarts the only shard, whose slab is not admitted for as long as the patch lasts."""
+    patched.setattr(cluster._roll_call, "notices", lambda *_, **__: {})
+    cluster.stop(0)
+    cluster.start(0)
+    eventually(lambda: disk_of(cluster).state == "waiting")
+    return cluster.shards[0]

@@ -7,7 +7,16 @@ import threading
 from kvcluster.disk.slab import Slab
 from kvcluster.store.disk import ledger
 from tests.builders import checked_load, eventually, random_kv, saved_prompt
-from tests.shard.disk.prompts import BLOCKS, TOKENS, disk_of, folder_of, hits, only_on_disk, written
+from tests.shard.disk.prompts import (
+    BLOCKS,
+    TOKENS,
+    disk_of,
+    folder_of,
+    hits,
+    only_on_disk,
+    restarted_and_waiting,
+    written,
+)
 from tests.shard.disk.test_faults import failing
 
 
@@ -129,3 +138,36 @@ def test_a_folder_restored_from_a_backup_hears_of_it_from_the_others(start, tmp_
         cluster.invalidate(salt=prompts[0][0].salt)
     shutil.copytree(backup, folder, dirs_exist_ok=True)
     assert hits(start(2).attach("a", node=1), prompts) == [0, TOKENS]
+
+
+def test_it_voids_what_a_slab_writes_before_the_call_reaches_its_shard(start, monkeypatch):
+    with start() as first:
+        shard = restarted_and_waiting(first, monkeypatch)
+        prompts = [saved_prompt(first.attach("a"), BLOCKS)]
+
+        def arrive_late(*arguments):
+            monkeypatch.undo()
+            first.settle()
+            assert disk_of(first).pages == BLOCKS
+            return shard.invalidate(*arguments)
+
+        monkeypatch.setattr(shard, "invalidate", arrive_late)
+        first.invalidate(weights="v1")
+    assert hits(start().attach("a"), prompts) == [0]
+
+
+def test_a_new_slab_that_could_not_keep_its_roll_does_not_return_alone_with_pages(
+    start, monkeypatch
+):
+    def write_only_the_first(slab, header, write=Slab.write_header):
+        (failing(errno.EIO) if header.generation > 1 else write)(slab, header)
+
+    with start([0]) as first:
+        monkeypatch.setattr(Slab, "write_header", write_only_the_first)
+        first.start(1)
+        with first.attach("a", node=1) as worker:
+            prompts = written(first, worker)
+        first.stop(1)
+        monkeypatch.undo()
+        first.invalidate(weights="v1")
+    assert hits(start([1]).attach("a", node=1), prompts) == [0]
