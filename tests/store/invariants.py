@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from kvcluster.store.disk.records import MAX_RECORD_PAGES
 from tests.pool.invariants import check_allocator
 
 
@@ -21,6 +22,37 @@ def check_store(store):
         assert tier.spare_bytes == _bytes([page for page in stored if page.is_spare])
         assert tier.layouts.bytes == _by(stored, lambda page: (page.origin.profile, page.key[0]))
         assert tier.tenants.bytes == _by(owned, lambda page: page.origin.salt)
+    leased = [record for lease in store._leases.values() for record in lease.records]
+    check_disk(store.disk, leased)
+
+
+def check_disk(disk, leased):
+    """`leased` has a record once for each reader. A writer may hold one more lease on any."""
+    listed, num_leases = list(disk._records.values()), Counter(leased)
+    live = [each for each in listed if each.state != "dropped"]
+    readable = [each for each in live if each.state == "readable"]
+    placed = live if disk._ring is None else list(disk._ring)
+    assert set(live) <= set(placed), "a record has no room"
+    assert set(disk._unswept) == set(listed) - set(live)
+    end = 0
+    for record in sorted(placed, key=lambda each: each.offset):
+        assert end <= record.offset, "two records overlap"
+        assert record.num_leases - num_leases[record] in (0, 1), "a lease has leaked"
+        end = record.end
+    assert end <= disk.capacity_bytes
+    for record in live:
+        first = record.number * MAX_RECORD_PAGES
+        places = list(range(first, first + record.num_pages))
+        assert disk._table.get(record.keys()) == places, "a key is in two records"
+    use, by_tenant, by_group = disk.use(0), Counter(), Counter()
+    for record in live:
+        by_tenant[record.origin.salt] += record.num_bytes
+    for record in filter(lambda each: each.origin.profile, readable):
+        for key in record.keys():  # noqa: SIM118
+            by_group[record.origin.profile, key[0]] += record.page_bytes
+    assert (disk.tenants.bytes, disk.layouts.bytes) == (by_tenant, by_group)
+    assert use.used_bytes == by_tenant.total()
+    assert use.num_pages == sum(each.num_pages for each in readable)
 
 
 def _bytes(pages):

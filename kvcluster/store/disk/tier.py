@@ -136,8 +136,11 @@ class DiskTier:
         self._ring = Ring(self.capacity_bytes, self._records.values(), hand)
 
     def matching(self, matches: Callable[[Origin], bool]) -> list[Record]:
-        records = self._records.values()
-        return [each for each in records if each.state != "dropped" and matches(each.origin)]
+        records = [each for each in self._records.values() if each.state != "dropped"]
+        # Records share their origins, and hashing one takes as long as matching it.
+        origins = {id(each.origin): each.origin for each in records}
+        matched = {identity for identity, origin in origins.items() if matches(origin)}
+        return [each for each in records if id(each.origin) in matched]
 
     def drop(self, records: Iterable[Record], cause: Cause) -> int:
         """Returns the number of pages that were readable. A held record keeps its room."""
@@ -203,7 +206,12 @@ class DiskTier:
                 self._events.append(Removed(DISK, keys, cause))
 
     def _clear(self, writer: Tenant, wanted_bytes: int, record: Record, laps: int) -> bool:
-        """A tenant over its share pays first. After a lap, use and free room protect nobody."""
+        """Evicts a record in the hand's way, or spares it.
+
+        The first lap spares records that were used, all records of a sparse disk, and those of
+        tenants within their share while another is over its own. Later laps spare only the last
+        kind, and only from a writer that is over its share.
+        """
         if record.num_leases:
             return False
         if record.state != "dropped":

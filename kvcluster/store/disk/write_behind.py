@@ -93,7 +93,7 @@ class WriteBehind:
 
     def _next_batch(self, max_bytes: int) -> list[tuple[Tier, Page]]:
         batch: list[tuple[Tier, Page]] = []
-        for tier, page in self._in_memory(list(islice(self._queue, _LOOK_AHEAD))):
+        for tier, page in self._writable(list(islice(self._queue, _LOOK_AHEAD))):
             first = batch[0][1] if batch else page
             if page.size == first.size and (
                 page.origin is first.origin or page.origin == first.origin
@@ -103,10 +103,13 @@ class WriteBehind:
                     break
         return batch
 
-    def _in_memory(self, keys: list[bytes]) -> Iterator[tuple[Tier, Page]]:
-        """Yields each page's lowest copy, which stays longest, and unqueues those with none."""
-        for key in keys:
-            if tier := next((each for each in reversed(self._tiers) if key in each.pages), None):
+    def _writable(self, keys: list[bytes]) -> Iterator[tuple[Tier, Page]]:
+        """Yields each page's lowest copy, which stays longest. It unqueues the pages with none, and
+        those that the scan of the disk has found since they were queued."""
+        for key, is_lacking in zip(keys, self._disk.lacks(keys), strict=True):
+            if not is_lacking:
+                del self._queue[key]
+            elif tier := next((each for each in reversed(self._tiers) if key in each.pages), None):
                 yield tier, tier.pages[key]
             else:
                 del self._queue[key]

@@ -14,9 +14,18 @@ from kvcluster.disk import format as slab_format
 from kvcluster.disk.format import HEADER_BYTES, HEADER_COPY_BYTES
 from kvcluster.disk.journal import Journal
 from kvcluster.disk.slab import Slab
-from kvcluster.shard.disk import reader, writer
+from kvcluster.shard.disk import keeper, reader, writer
 from tests.builders import eventually, saved_prompt
-from tests.shard.disk.prompts import BLOCKS, TOKENS, disk_of, folder_of, hits, only_on_disk, written
+from tests.shard.disk.prompts import (
+    BLOCKS,
+    TOKENS,
+    disk_of,
+    folder_of,
+    hits,
+    only_on_disk,
+    restarted_and_waiting,
+    written,
+)
 
 PROMPT_BYTES = BLOCKS * 4096
 
@@ -254,23 +263,33 @@ def test_a_write_that_hangs_delays_no_save_and_no_load(start, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["hangs", "fails"])
-def test_a_disk_that_cannot_be_read_is_passed_over_for_a_while(start, monkeypatch, fault):
+def test_a_disk_that_cannot_be_read_is_passed_over_for_a_while(start, monkeypatch, request, fault):
     monkeypatch.setattr(reader, "_PAUSE_S", 600)
     cluster, resumed = start(), threading.Event()
+    request.addfinalizer(resumed.set)  # or a failure would keep Python from exiting
     prompts = only_on_disk(cluster, worker := cluster.attach("a"), 3)
+    offsets = []
+
+    def read(slab, offset, into):
+        offsets.append(offset)
+        (resumed.wait if fault == "hangs" else failing(errno.EIO))()
+
+    def hits_after_the_pause():
+        with cluster.shards[0].contents as store:
+            store.disk._paused_until = 0
+        return hits(worker, prompts[1:])
+
     with monkeypatch.context() as patched:
-        hang = lambda *arguments: resumed.wait()  # noqa: E731
-        patched.setattr(Slab, "read", hang if fault == "hangs" else failing(errno.EIO))
+        patched.setattr(Slab, "read", read)
         patched.setattr(
             cluster.shards[0].disk.reader, "_timeout_s", 0.1 if fault == "hangs" else 60
         )
         assert hits(worker, [*prompts, saved_prompt(worker, BLOCKS)]) == [0, 0, 0, TOKENS]
-    counters = cluster.counters(0)
-    assert counters["failed_disk_reads"] >= counters["failed_pulls.disk"] == 1
+    assert all(offset < PROMPT_BYTES for offset in offsets), "only the first load tried the disk"
+    assert all(map(cluster.counters(0).get, ["failed_disk_reads", "failed_pulls.disk"]))
     resumed.set()
-    with cluster.shards[0].contents as store:
-        store.disk._paused_until = 0
-    assert hits(worker, prompts[1:]) == [TOKENS] * 2
+    # The first load's other ranges may fail after it has returned, and begin another pause.
+    eventually(lambda: hits_after_the_pause() == [TOKENS] * 2)
 
 
 def test_a_wiped_folder_ends_the_tier_and_frees_its_room(start):
@@ -282,3 +301,28 @@ def test_a_wiped_folder_ends_the_tier_and_frees_its_room(start):
     assert (disk_of(cluster).state, disk_of(cluster).pages) == ("failed", 0)
     assert hits(worker, [*prompts, saved_prompt(worker, BLOCKS)]) == [0, TOKENS]
     eventually(lambda: not cluster.lookup(prompts[0][0]).tokens)
+
+
+def test_the_index_forgets_a_wiped_slab_that_takes_many_heartbeats_to_sweep(start, monkeypatch):
+    def sweep_one_record(self, timeout_s):
+        with self._contents as store:
+            store.disk.sweep(1)
+        self._publisher.sync(wait=True)
+
+    monkeypatch.setattr(keeper.DiskKeeper, "sweep", sweep_one_record)
+    cluster = start(timeouts={"heartbeat_s": 0.1})
+    prompts = only_on_disk(cluster, cluster.attach("a"))
+    (folder_of(cluster) / "slab").unlink()
+    eventually(lambda: not cluster.lookup(prompts[0][0]).tokens)
+    assert disk_of(cluster).state == "failed"
+
+
+def test_what_is_saved_again_before_the_scan_finds_it_is_not_written_twice(start, monkeypatch):
+    cluster = start()
+    with cluster.attach("a") as worker:
+        prompts = written(cluster, worker)
+    restarted_and_waiting(cluster, monkeypatch)
+    cluster.attach("b").save(*prompts[0])
+    monkeypatch.undo()
+    cluster.settle()
+    assert (disk_of(cluster).pages, cluster.counters(0).get("disk_written_bytes")) == (BLOCKS, None)
