@@ -24,8 +24,9 @@ HEADER_COPY_BYTES = 512 << 10
 HEADER_BYTES = 2 * HEADER_COPY_BYTES
 
 _HEADER_MAGIC, _ENTRY_MAGIC = b"KVCS", b"KVCJ"
-_FRAME = struct.Struct("<4s8sI")
-"""The magic, a checksum of the body, and its length. The body begins with the version."""
+_FRAME = struct.Struct("<4s8sI4s")
+"""The magic, a checksum of the body, its length, and a checksum of that length. The body begins
+with the version. The second checksum spares a reader hashing a long body at every false magic."""
 _VERSION = struct.Struct("<H")
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -137,16 +138,27 @@ def _record_in(body: memoryview) -> tuple[Record, int] | None:
 
 def _frame(magic: bytes, seed: bytes, content: object) -> bytes:
     body = _VERSION.pack(SLAB_FORMAT_VERSION) + msgpack.encode(content)
-    return _FRAME.pack(magic, _checksum(seed, body), len(body)) + body
+    return (
+        _FRAME.pack(magic, _checksum(seed, body), len(body), _length_check(seed, len(body))) + body
+    )
 
 
 def _body_at(data: bytes, start: int, magic: bytes, seed: bytes) -> memoryview | None:
     if start + _FRAME.size > len(data):
         return None
-    found, checksum, length = _FRAME.unpack_from(data, start)
+    found, checksum, length, length_check = _FRAME.unpack_from(data, start)
     body = memoryview(data)[start + _FRAME.size :][: min(length, HEADER_COPY_BYTES)]
-    is_whole = found == magic and len(body) == length >= _VERSION.size
-    return body if is_whole and _checksum(seed, body) == checksum else None
+    is_whole = (
+        found == magic
+        and len(body) == length >= _VERSION.size
+        and length_check == _length_check(seed, length)
+        and checksum == _checksum(seed, body)
+    )
+    return body if is_whole else None
+
+
+def _length_check(seed: bytes, length: int) -> bytes:
+    return _checksum(seed, length.to_bytes(4, "little"))[:4]
 
 
 def _checksum(seed: bytes, body: bytes | memoryview) -> bytes:

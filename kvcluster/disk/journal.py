@@ -4,10 +4,12 @@ Nothing marks a record as gone. It is void if a later one overlaps it, if the le
 a page fails its checksum. So a lost or damaged entry can only cause a miss, and none is synced.
 """
 
+import contextlib
 import os
-from bisect import bisect_left
 from collections.abc import Iterable
 from typing import BinaryIO
+
+import numpy as np
 
 from kvcluster.disk.folder import Folder
 from kvcluster.disk.format import decode_journal, encode_entry
@@ -33,17 +35,15 @@ class Journal:
     def read(self, within_bytes: int) -> list[tuple[Record, int]]:
         """Returns the records that were not overwritten, newest first, with their positions."""
         with self._open(_NAME, "rb") as file:
-            entries = list(decode_journal(self._slab, file.read()))
-        starts, ends, kept = list[int](), list[int](), []
-        for record, position in reversed(entries):
-            at = bisect_left(starts, end := record.end)
-            if end <= within_bytes and not (at and ends[at - 1] > record.offset):
-                kept.append((record, position))
-                if at < len(starts) and starts[at] == end:  # as most are, so the lists stay short
-                    starts[at] = record.offset
-                else:
-                    starts.insert(at, record.offset)
-                    ends.insert(at, end)
+            entries = list(decode_journal(self._slab, file.read()))[::-1]
+        # The slab is cut into pieces at every record's ends, and each record marks its pieces.
+        ends = (min(at, within_bytes) for each, _ in entries for at in (each.offset, each.end))
+        cuts, pieces = np.unique(np.fromiter(ends, np.int64), return_inverse=True)
+        is_written, kept = bytearray(len(cuts)), []
+        for entry, first, stop in zip(entries, pieces[::2], pieces[1::2], strict=True):
+            if entry[0].end <= within_bytes and is_written.find(1, first, stop) < 0:
+                kept.append(entry)
+            is_written[first:stop] = b"\1" * int(stop - first)
         return kept
 
     def append(self, record: Record, position: int) -> None:
@@ -61,7 +61,8 @@ class Journal:
                 os.fsync(file.fileno())
                 self._rewritten_bytes = file.tell()
         except OSError:
-            os.unlink(_NEW_NAME, dir_fd=folder)
+            with contextlib.suppress(OSError):  # it would hide the first error
+                os.unlink(_NEW_NAME, dir_fd=folder)
             raise
         os.replace(_NEW_NAME, _NAME, src_dir_fd=folder, dst_dir_fd=folder)
 
