@@ -67,6 +67,8 @@ class RankRecord:
     """This rank's own."""
     is_starting: bool = False
     """Its engine takes no requests yet."""
+    cache_tag: bytes = b""
+    """Set by its shard while the index lists the engine's own prefix cache under this tag."""
 
 
 @dataclass(frozen=True, kw_only=True)
