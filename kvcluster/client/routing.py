@@ -3,24 +3,27 @@
 import math
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Real
-from statistics import geometric_mean
 
+import numpy as np
+
+from kvcluster.client.fleet import Fleet, Lineup
+from kvcluster.client.holdings import Holdings, holdings_of
 from kvcluster.client.search import Findings, Found, search_any_slicing
 from kvcluster.client.selection import Selection
-from kvcluster.errors import ConfigError, KVClusterError, RequestHashError
-from kvcluster.index.directory import Directory, Members, WorkerRecord
-from kvcluster.index.interface import TierKind, disk_of
+from kvcluster.errors import ConfigError, KVClusterError
+from kvcluster.index.directory import Directory, Members
 from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
-from kvcluster.protocol.records import RankRecord
-from kvcluster.routing.cost import Candidate, Prefix
-from kvcluster.routing.pull_cost import MIN_TIMED_BYTES, Missing, PullCost, Puller, pull_cost
+from kvcluster.routing.cost import Candidates, Estimates, Prefix
 from kvcluster.routing.recent import sample_blocks
 from kvcluster.routing.router import Router
-from kvcluster.routing.speeds import Speeds, levelled
+from kvcluster.routing.speeds import Speeds
 from kvcluster.store.profiles import Profile
+
+_EXACT = 1 << 53  # a float holds every smaller integer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +36,7 @@ class Route:
     queued_tokens: int
     """Its load, with the requests that this connection has just routed to it."""
     local_tokens: int
+    """In its engine's own cache or its own shards' memory, or about to be."""
     pulled_tokens: int
     """From other workers' shards, or from any disk."""
     prefill_tokens: int
@@ -54,6 +58,8 @@ class Routing:
         self._directory = directory
         self._counters = counters
         self._router = Router(time.monotonic)
+        # Two, since an emptied index is read beside the last one that listed workers.
+        self._fleet_of = lru_cache(maxsize=2)(Fleet)
 
     def route(
         self,
@@ -66,9 +72,7 @@ class Routing:
         self._counters.add("routes", len(requests))
 
         def profiles_of(members: Members) -> list[Profile]:
-            return list(
-                dict.fromkeys(each.profile for each in _eligible(members, names, selection))
-            )
+            return self._fleet_of(members).lineup(names, selection).profiles
 
         outage = None
         try:
@@ -81,157 +85,85 @@ class Routing:
                 members, outage = self._directory.last_populated(), "the index lists no shard"
         if outage:
             findings = [{} for _ in requests]
-        workers = _eligible(members, names, selection)
-        speeds = _prefill_speeds(members, workers)
+        lineup = self._fleet_of(members).lineup(names, selection)
         return [
-            self._rank(request, found, members, workers, speeds, queued, outage)
+            self._rank(request, found, members, lineup, queued, outage)
             for request, found in zip(requests, findings, strict=True)
         ]
 
     def note_load(self, worker: str, queued_tokens: int) -> None:
-        """A load that includes what was routed there. It may be gone again by the next `route`."""
-        self._router.route(0, [Candidate(name=worker, queued_tokens=queued_tokens)], record=False)
+        self._router.note_load(worker, queued_tokens)
 
     def _rank(
         self,
         request: Request,
         findings: Findings,
         members: Members,
-        workers: list[WorkerRecord],
-        speeds: Mapping[str, Speeds],
+        lineup: Lineup,
         loads: Mapping[str, int],
         outage: str | None,
     ) -> list[Route]:
-        keyed = {p: each for p, each in findings.items() if isinstance(each, Found)}
-        errors = {p: each for p, each in findings.items() if isinstance(each, RequestHashError)}
-        if errors and not keyed:
-            self._counters.add(f"uncacheable.{next(iter(errors.values())).reason}")
-        prefixes = {profile: _prefix(profile, found) for profile, found in keyed.items()}
-        hits = {profile: found.hit() for profile, found in keyed.items()}
-        candidates = []
-        for worker in workers:
-            name, profile = worker.name, worker.profile
-            each = Candidate(name=name, queued_tokens=loads.get(name), speeds=speeds[name])
-            if profile in keyed:
-                each = replace(each, prefix=prefixes[profile])
-                each = _with_holdings(each, members, worker, keyed[profile], hits[profile])
-                if own := keyed[profile].own:  # the worker may be unable to pull the other
-                    bare = Candidate(
-                        name=name,
-                        queued_tokens=each.queued_tokens,
-                        speeds=speeds[name],
-                        prefix=each.prefix,
-                    )
-                    with_own = _with_holdings(bare, members, worker, own, own.hit())
-                    each = max(with_own, each, key=lambda candidate: candidate.cached_tokens)
-            candidates.append(each)
-        routes = []
-        for estimate in self._router.route(_length(request), candidates):
-            worker = members.workers[estimate.name]
-            routes.append(
-                Route(
-                    worker=worker.name,
-                    endpoint=worker.endpoint,
-                    labels=dict(worker.labels),
-                    queued_tokens=estimate.queued_tokens,
-                    local_tokens=estimate.local_tokens,
-                    pulled_tokens=estimate.pulled_tokens,
-                    prefill_tokens=estimate.computed_tokens,
-                    queue_s=estimate.queue_s,
-                    transfer_s=estimate.transfer_s,
-                    prefill_s=estimate.prefill_s,
-                    explanation=estimate.explanation,
-                    reason=str(errors[worker.profile]) if worker.profile in errors else outage,
-                )
-            )
-        return routes
-
-
-def _with_holdings(
-    candidate: Candidate, members: Members, worker: WorkerRecord, found: Found, hit: int
-) -> Candidate:
-    own = {shard for shard, _ in worker.ranks}
-    home = members.shards[worker.ranks[0][0]]
-    if not hit:
-        return candidate
-    size = worker.profile.namespace.block_size
-    local = found.hit(lambda entry: entry.holder in own)
-    in_pool = found.hit(lambda entry: entry.holder in own and entry.tier != TierKind.HOST)
-    if home.pull == "never":
-        hit = found.hit(lambda entry: entry.incarnation in own)
-    seconds, num_bytes = _pull_cost(members, worker, found, hit) if hit > local else (0, 0)
-    speeds = candidate.speeds
-    if num_bytes:
-        num_tokens = (hit - local) * size
-        is_weighed = home.pull == "auto" and members.prefill_speed(worker.name)
-        if not is_weighed or num_bytes < MIN_TIMED_BYTES:
-            # The shard will pull at any speed, so the cost model must not expect a prefill.
-            seconds = min(seconds, 0.99 * num_tokens / speeds.prefill_tokens_per_s)
-        speeds = replace(speeds, link_bytes_per_s=num_bytes / seconds)
-        bytes_per_token = num_bytes / num_tokens
-    else:
-        tags, tails = worker.ranks[0][1].slice_tags, dict(worker.profile.slices)
-        growing = (
-            p.page_bytes for p in worker.profile.pages if p.tag in tags and tails[p.tag] is None
+        errors = [each for each in findings.values() if not isinstance(each, Found)]
+        if errors and len(errors) == len(findings):
+            self._counters.add(f"uncacheable.{errors[0].reason}")
+        if not lineup.names:
+            return []
+        held, speeds = Holdings.none(len(lineup.names)), lineup.prefill_tokens_per_s
+        prefixes: list[Prefix] = [()]
+        prefix_numbers = np.zeros(len(lineup.names), np.int64)
+        reasons: dict[str, str] = {}
+        for part in lineup.parts:
+            found = findings.get(part.cohort.profile)
+            if isinstance(found, Found):
+                held.put(part.places, holdings_of(part, found, speeds[part.places]))
+                prefix_numbers[part.places] = len(prefixes)
+                prefixes.append(_prefix(found))
+            elif found is not None:
+                reasons |= dict.fromkeys((each.name for each in part.cohort.workers), str(found))
+        candidates = Candidates(
+            names=lineup.names,
+            queued_tokens=list(map(loads.get, lineup.names)),
+            prefill_tokens_per_s=speeds,
+            host_bytes_per_s=Speeds().host_bytes_per_s,
+            prefix_numbers=prefix_numbers,
+            prefixes=prefixes,
+            **held._asdict(),
         )
-        bytes_per_token = sum(growing) / size
-    return replace(
-        candidate,
-        cached_tokens=hit * size,
-        pool_tokens=in_pool * size,
-        host_tokens=(local - in_pool) * size,
-        bytes_per_token=bytes_per_token,
-        speeds=speeds,
-    )
+        return _routes(self._router.rank(_length(request), candidates), members, reasons, outage)
 
 
-def _pull_cost(members: Members, worker: WorkerRecord, found: Found, hit: int) -> PullCost:
-    def loaded_by(rank: RankRecord) -> Collection[bytes]:
-        if found.profile == rank.profile:
-            return rank.slice_tags
-        return [each.tag for each in found.profile.sources_of(rank.profile, rank.slice_tags)]
-
-    own, page_bytes = {shard for shard, _ in worker.ranks}, found.profile.page_bytes
-    missing = [
-        Missing(tag, len(blocks) * page_bytes[tag], holders)
-        for tag in found.tails
-        for blocks, entries in found.needs(hit, tag)
-        if own.isdisjoint(holders := frozenset(entry.holder for entry in entries))
-    ]
-    ranks = (
-        Puller(loaded_by(rank), members.shards[at].link_speeds, disk_of(at))
-        for at, rank in worker.ranks
-    )
-    return pull_cost(missing, ranks, members.link_names)
-
-
-def _eligible(
-    members: Members, names: frozenset[str] | None, selection: Selection
-) -> list[WorkerRecord]:
-    """A worker that is still starting is left out. Those on a draining shard count only if there
-    is no other."""
-    asked = [
-        each
-        for each in members.workers.values()
-        if (names is None or each.name in names)
-        and selection.matches(each.profile, each.labels)
-        and not each.ranks[0][1].is_starting
-    ]
-    staying = [w for w in asked if not any(members.shards[s].draining for s, _ in w.ranks)]
-    return staying or asked
+def _routes(
+    ranked: Estimates, members: Members, reasons: Mapping[str, str], outage: str | None
+) -> list[Route]:
+    """A frozen dataclass's `__init__` makes a call for each field, so this goes around it."""
+    workers, routes = members.workers, []
+    new, assign = object.__new__, object.__setattr__
+    rows = zip(*(column.tolist() for column in ranked), ranked.explanations(), strict=True)
+    for name, queued, local, _, pulled, computed, queue_s, transfer_s, prefill_s, _, text in rows:
+        worker, route = workers[name], new(Route)
+        fields = {
+            "worker": name,
+            "endpoint": worker.endpoint,
+            "labels": worker.labels.copy(),
+            "queued_tokens": queued,
+            "local_tokens": local,
+            "pulled_tokens": pulled,
+            "prefill_tokens": computed,
+            "queue_s": queue_s,
+            "transfer_s": transfer_s,
+            "prefill_s": prefill_s,
+            "explanation": text,
+            "reason": reasons.get(name, outage),
+        }
+        assign(route, "__dict__", fields)
+        routes.append(route)
+    return routes
 
 
-def _prefill_speeds(members: Members, workers: list[WorkerRecord]) -> dict[str, Speeds]:
-    """A worker that has not been timed is taken to be like those that have."""
-    known = {each.name: speed for each in workers if (speed := members.prefill_speed(each.name))}
-    known = levelled(known)
-    usual = geometric_mean(known.values()) if known else Speeds().prefill_tokens_per_s
-    return {w.name: Speeds(prefill_tokens_per_s=known.get(w.name, usual)) for w in workers}
-
-
-def _prefix(profile: Profile, found: Found) -> Prefix:
-    blocks, size = sample_blocks(found.hashes.num_loadable_blocks), profile.namespace.block_size
-    return list(zip(((block + 1) * size for block in blocks), found.hashes.at(blocks), strict=True))
+def _prefix(found: Found) -> Prefix:
+    blocks = sample_blocks(found.hashes.num_loadable_blocks)
+    ends = [(block + 1) * found.profile.namespace.block_size for block in blocks]
+    return list(zip(ends, found.hashes.at(blocks), strict=True))
 
 
 def _length(request: Request) -> int:
@@ -256,7 +188,10 @@ def _checked_loads(loads: Mapping[str, int] | None) -> dict[str, int]:
     given: dict[str, object] = dict(loads or {})
     checked = {}
     for name, load in given.items():
-        if not (isinstance(load, Real) and 0 <= float(load) < math.inf):
+        if type(load) is int and 0 <= load < _EXACT:  # asking `Real` takes ten times as long
+            checked[name] = load
+        elif isinstance(load, Real) and 0 <= float(load) < math.inf:
+            checked[name] = round(float(load))
+        else:
             raise ConfigError(f"loads[{name!r}] must be a number of tokens, not {load!r}")
-        checked[name] = round(float(load))
     return checked

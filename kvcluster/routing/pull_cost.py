@@ -1,12 +1,17 @@
 """How long a worker would take to pull what it lacks of a hit.
 
-The router and a shard's choice between pulling and computing both go by this one estimate.
+The router and a shard's choice between pulling and computing both go by this estimate.
+`pull_cost` works it out for one worker, and `Pullers` for many at once.
 """
 
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
+import numpy as np
+
+from kvcluster.routing.cost import Floats, Integers
 from kvcluster.routing.speeds import OWN_DISK, assumed_speed
 
 MIN_TIMED_BYTES = 1 << 20
@@ -56,3 +61,78 @@ def _cost_for(rank: Puller, missing: Sequence[Missing], links: Mapping[bytes, st
         speed = max(rank.link_speeds.get(name) or assumed_speed(name) for name in names or [""])
         seconds += _LEASE_S + num_bytes / speed
     return PullCost(seconds, by_holders.total())
+
+
+class Pullers:
+    """Many workers' ranks, in arrays with a row for each worker and a column for each rank."""
+
+    def __init__(
+        self,
+        workers: Sequence[Sequence[Puller]],
+        shards: Sequence[Sequence[bytes]],
+        links: Mapping[bytes, str],
+    ) -> None:
+        """`shards` has, for each rank, the holder that is its shard's memory."""
+        width = max(map(len, workers))
+        self._shape = len(workers), width
+        # Repeating a rank does not change which is the slowest.
+        self._ranks = [ranks[n % len(ranks)] for ranks in workers for n in range(width)]
+        self._links = links
+        self._shards = [each[n % len(each)] for each in shards for n in range(width)]
+        self._ranks_by_disk: dict[bytes, list[int]] = {}
+        for number, rank in enumerate(self._ranks):
+            self._ranks_by_disk.setdefault(rank.own_disk, []).append(number)
+        self._disks = frozenset(self._ranks_by_disk)
+        self._speeds: dict[str, Floats] = {}
+        self._loads: dict[bytes, Integers] = {}
+
+    def costs(self, pages: Iterable[Missing]) -> tuple[Floats, Integers]:
+        """Returns each worker's `pull_cost` for those of the pages that its own shards lack."""
+        by_holders: dict[frozenset[bytes], Counter[bytes]] = {}
+        for tag, size, holders in pages:
+            by_holders.setdefault(holders, Counter())[tag] += size
+        seconds, num_bytes = np.zeros(self._shape), np.zeros(self._shape, np.int64)
+        for holders, sizes in by_holders.items():
+            wanted = np.zeros(self._shape, np.int64)
+            for tag, size in sizes.items():
+                wanted += size * self._loaders_of(tag)
+            is_held = np.fromiter(map(holders.__contains__, self._shards), bool)
+            wanted[is_held.reshape(self._shape).any(axis=1)] = 0
+            if wanted.any():
+                speeds = self._fastest(holders).reshape(self._shape)
+                seconds += (wanted > 0) * (_LEASE_S + wanted / speeds)
+                num_bytes += wanted
+        slowest = seconds.max(axis=1)
+        return slowest, (num_bytes * (seconds == slowest[:, None])).max(axis=1)
+
+    def _fastest(self, holders: frozenset[bytes]) -> Floats:
+        """Returns the speed at which each rank reads from the best of these holders."""
+        disks = holders & self._disks
+        names = set(map(self._links.get, holders - disks, repeat(""))) if holders else {""}
+        choices = [self._speeds_of(name) for name in names]
+        # A rank reads its own disk directly, and over the link only the node's other disks.
+        by_link: dict[str, list[bytes]] = {}
+        for disk in disks:
+            by_link.setdefault(self._links.get(disk, ""), []).append(disk)
+        for name, (disk, *others) in by_link.items():
+            choices.append(self._speeds_of(name).copy())
+            if not others:
+                choices[-1][self._ranks_by_disk[disk]] = 0
+        fastest: Floats = np.maximum.reduce(choices)
+        if owners := [number for disk in disks for number in self._ranks_by_disk[disk]]:
+            fastest[owners] = np.maximum(fastest, self._speeds_of(OWN_DISK))[owners]
+        return fastest
+
+    def _speeds_of(self, link: str) -> Floats:
+        if link not in self._speeds:
+            assumed = assumed_speed(link)
+            speeds = [rank.link_speeds.get(link) or assumed for rank in self._ranks]
+            self._speeds[link] = np.array(speeds, float)
+        return self._speeds[link]
+
+    def _loaders_of(self, tag: bytes) -> Integers:
+        """Returns 1 for each rank that loads the slice, and 0 for the others."""
+        if tag not in self._loads:
+            loads = [tag in rank.slice_tags for rank in self._ranks]
+            self._loads[tag] = np.array(loads, np.int64).reshape(self._shape)
+        return self._loads[tag]

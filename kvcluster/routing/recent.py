@@ -1,9 +1,10 @@
 """Requests just routed, which neither the index nor a scheduler's loads show yet."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvcluster.routing.cost import Candidate, Estimate, Prefix
+from kvcluster.routing.cost import Estimate, Prefix
 
 _GRACE_S = 5.0  # for the request to arrive, and its pages to reach the index
 _MAX_POINTS = 1 << 16
@@ -32,42 +33,56 @@ class RecentRoutes:
     def __init__(self) -> None:
         self._backlogs: OrderedDict[str, _Backlog] = OrderedDict()
         self._coming: OrderedDict[bytes, dict[str, float]] = OrderedDict()
+        """For each point, until when each worker counts as about to hold it. Points that the same
+        requests passed share one dict, so a prefix that went to every worker is read once."""
         self._turn = 0
 
-    def queued_tokens(self, candidate: Candidate, now: float) -> int:
-        """The reported load, and what is left of the work routed since that figure last changed."""
-        backlog = self._backlogs.get(candidate.name)
-        if backlog is None:
-            return candidate.queued_tokens or 0
-        if candidate.queued_tokens not in (None, backlog.reported_tokens):
-            backlog.reported_tokens, backlog.clears_at = candidate.queued_tokens, now
-        left = max(0.0, backlog.clears_at - now) * candidate.speeds.prefill_tokens_per_s
-        return (candidate.queued_tokens or 0) + round(left)
+    def note_loads(self, names: Sequence[str], loads: Sequence[int | None], now: float) -> None:
+        """A load that has changed includes the work that was routed there."""
+        for backlog, load in zip(map(self._backlogs.get, names), loads, strict=True):
+            if backlog and load is not None and load != backlog.reported_tokens:
+                backlog.reported_tokens, backlog.clears_at = load, now
 
-    def last_turn(self, name: str) -> int:
-        return backlog.turn if (backlog := self._backlogs.get(name)) else 0
+    def queued_tokens(
+        self, names: Sequence[str], loads: Sequence[int | None], speeds: Sequence[float], now: float
+    ) -> list[int]:
+        """Each reported load, and what is left of the work routed since that figure changed."""
+        backlogs = map(self._backlogs.get, names)
+        return [
+            (load or 0) + round((backlog.clears_at - now) * speed)
+            if backlog and backlog.clears_at > now
+            else load or 0
+            for backlog, load, speed in zip(backlogs, loads, speeds, strict=True)
+        ]
+
+    def last_turns(self, names: Sequence[str]) -> list[int]:
+        return [backlog.turn if backlog else 0 for backlog in map(self._backlogs.get, names)]
 
     def coming(self, prefix: Prefix, now: float) -> dict[str, int]:
         """By worker, how many tokens of this prompt it is about to hold."""
         tokens: dict[str, int] = {}
-        for num_tokens, block_hash in prefix:
-            for name, until in self._coming.get(block_hash, {}).items():
-                if until > now:
-                    tokens[name] = num_tokens
+        last = None
+        for num_tokens, block_hash in reversed(prefix):
+            if (workers := self._coming.get(block_hash)) and workers is not last:
+                last = workers
+                tokens = {name: num_tokens for name, at in workers.items() if at > now} | tokens
         return tokens
 
-    def add(self, candidate: Candidate, chosen: Estimate, now: float) -> None:
-        name = candidate.name
-        backlog = self._backlogs.pop(name, None) or _Backlog(candidate.queued_tokens, now)
+    def add(self, chosen: Estimate, load: int | None, prefix: Prefix, now: float) -> None:
+        name = chosen.name
+        backlog = self._backlogs.pop(name, None) or _Backlog(load, now)
         self._turn += 1
         backlog.clears_at, backlog.turn = max(backlog.clears_at, now) + chosen.prefill_s, self._turn
         self._backlogs[name] = backlog
         if len(self._backlogs) > _MAX_WORKERS:
             self._backlogs.popitem(last=False)
         until = now + chosen.ttft_s + _GRACE_S
-        for _, block_hash in candidate.prefix:
-            others = self._coming.pop(block_hash, {}).items()
-            self._coming[block_hash] = {n: at for n, at in others if at > now} | {name: until}
+        last, workers = None, {name: until}
+        for _, block_hash in prefix:
+            if (others := self._coming.pop(block_hash, None)) is not last:
+                last = others
+                workers = {n: at for n, at in (others or {}).items() if at > now} | {name: until}
+            self._coming[block_hash] = workers
         while self._coming and (
             len(self._coming) > _MAX_POINTS or max(next(iter(self._coming.values())).values()) < now
         ):

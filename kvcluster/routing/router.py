@@ -2,8 +2,11 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from itertools import repeat
 
-from kvcluster.routing.cost import Candidate, Estimate, estimate
+import numpy as np
+
+from kvcluster.routing.cost import Candidate, Candidates, Estimate, Estimates, Integers, estimate
 from kvcluster.routing.recent import RecentRoutes
 
 
@@ -18,21 +21,42 @@ class Router:
     def route(
         self, prompt_tokens: int, candidates: Sequence[Candidate], *, record: bool = True
     ) -> list[Estimate]:
-        """Best first; equals take turns. With `record`, the request counts as sent to the first.
+        """As `rank`, for candidates that are described one by one."""
+        if not candidates:
+            return []
+        return self.rank(prompt_tokens, Candidates.of(candidates), record=record).rows()
 
-        Candidates of one namespace should share one `prefix` object, which is then read once.
+    def rank(self, prompt_tokens: int, candidates: Candidates, *, record: bool = True) -> Estimates:
+        """Sorts one or more candidates, best first. `record` counts the request as sent there.
+
+        A load from a pool is too quick to be given a time, but a hit in the engine's own cache
+        needs none at all. So among equals the longest such hit leads, and the rest take turns.
         """
+        names, loads = candidates.names, candidates.queued_tokens
         with self._lock:
             now, recent = self._clock(), self._recent
-            prefixes = {id(each.prefix): each.prefix for each in candidates}
-            coming = {key: recent.coming(prefix, now) for key, prefix in prefixes.items()}
-            ranked = []
-            for each in candidates:
-                tokens = coming[id(each.prefix)]
-                here, anywhere = tokens.get(each.name, 0), max(tokens.values(), default=0)
-                queued = recent.queued_tokens(each, now)
-                ranked.append((estimate(prompt_tokens, each, queued, here, anywhere), each))
-            ranked.sort(key=lambda pair: (pair[0].cost_s, recent.last_turn(pair[0].name)))
-            if ranked and record:
-                recent.add(ranked[0][1], ranked[0][0], now)
-            return [each for each, _ in ranked]
+            recent.note_loads(names, loads, now)
+            speeds = candidates.prefill_tokens_per_s.tolist()
+            queued = recent.queued_tokens(names, loads, speeds, now)
+            coming = self._coming(candidates, now)
+            estimates = estimate(prompt_tokens, candidates, queued, *coming)
+            turns = np.array(recent.last_turns(names))
+            order = np.lexsort((turns, -estimates.engine_tokens, estimates.cost_s))
+            if record:
+                best = int(order[0])
+                prefix = candidates.prefixes[candidates.prefix_numbers[best]]
+                recent.add(estimates.row(best), loads[best], prefix, now)
+        return Estimates._make(column[order] for column in estimates)
+
+    def note_load(self, name: str, queued_tokens: int) -> None:
+        """A load that includes what was routed there. It may be gone again by the next `rank`."""
+        with self._lock:
+            self._recent.note_loads([name], [queued_tokens], self._clock())
+
+    def _coming(self, candidates: Candidates, now: float) -> tuple[Integers, Integers]:
+        """For each candidate, the tokens that it is about to hold, and that any worker is."""
+        coming = [self._recent.coming(prefix, now) for prefix in candidates.prefixes]
+        theirs = map(coming.__getitem__, candidates.prefix_numbers.tolist())
+        here = np.fromiter(map(dict.get, theirs, candidates.names, repeat(0)), np.int64)
+        most = np.array([max(tokens.values(), default=0) for tokens in coming])
+        return here, most[candidates.prefix_numbers]

@@ -1,9 +1,10 @@
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
-from kvcluster.routing.cost import Candidate
+from kvcluster.routing.cost import Candidate, Candidates
 from kvcluster.routing.recent import sample_blocks
 from kvcluster.routing.router import Router
 from kvcluster.routing.speeds import Speeds
@@ -40,7 +41,8 @@ def test_the_time_is_queue_and_transfer_and_prefill(router):
     (only,) = router.route(1000, [held])
     assert (only.local_tokens, only.pulled_tokens, only.computed_tokens) == (500, 400, 100)
     assert only.ttft_s == pytest.approx(0.5 + (0.04 + 0.1) + 0.1)
-    assert only.explanation == (
+    (text,) = router.rank(1000, Candidates.of([replace(held, name="b")])).explanations()
+    assert text == (
         "first token in 740 ms: 500 ms behind 500 queued tokens, "
         "140 ms to load 500 local tokens and 400 from peers or disks, 100 ms to compute 100"
     )
@@ -58,6 +60,22 @@ def test_pool_beats_host_beats_pull_until_the_queue_outweighs_it(router):
     assert order(0) == ["pool", "host", "far"]
     assert order(100) == ["host", "pool", "far"]
     assert order(300) == ["host", "far", "pool"]
+
+
+def test_the_engines_own_cache_costs_nothing_and_leads_among_equals(router):
+    candidates = [
+        worker("pool", cached_tokens=900, pool_tokens=900),
+        worker("both", cached_tokens=900, host_tokens=900, engine_tokens=900),
+        worker("part", cached_tokens=900, pool_tokens=100, host_tokens=400, engine_tokens=300),
+        worker("only", engine_tokens=400),
+    ]
+    ranked = router.route(1000, candidates)
+    assert [(e.name, e.local_tokens, e.pulled_tokens, e.transfer_s) for e in ranked] == [
+        ("both", 900, 0, 0),
+        ("pool", 900, 0, 0),
+        ("part", 500, 400, pytest.approx(0.02 + 0.1)),
+        ("only", 400, 0, 0),
+    ]
 
 
 def test_a_slow_link_is_not_counted_on(router):

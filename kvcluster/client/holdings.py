@@ -1,0 +1,131 @@
+"""What each worker of one profile has of a request, and how fast it would get the rest.
+
+The hit rule runs once for each distinct holding, however many workers share it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple, Self, cast
+
+import numpy as np
+
+from kvcluster.client.fleet import Part
+from kvcluster.client.search import Found
+from kvcluster.index.interface import Entry, TierKind, disk_of
+from kvcluster.routing.cost import Floats, Integers
+from kvcluster.routing.pull_cost import MIN_TIMED_BYTES, Missing
+from kvcluster.routing.speeds import Speeds
+from kvcluster.store.hits import Rows, longest_hit
+
+_Span = tuple[bytes, TierKind, int, int]
+"""A slice, a tier, and the start and the stop of neighbouring blocks that a shard has there."""
+
+_FASTEST_FIRST = ((TierKind.GPU_POOL, TierKind.CPU_POOL), (TierKind.HOST,), (TierKind.DISK,))
+
+
+class Holdings(NamedTuple):
+    """The columns of `Candidates` that come from the index."""
+
+    cached_tokens: Integers
+    pool_tokens: Integers
+    host_tokens: Integers
+    engine_tokens: Integers
+    bytes_per_token: Floats
+    link_bytes_per_s: Floats
+
+    @classmethod
+    def none(cls, num_workers: int) -> Self:
+        cached, pool, host, engine = np.zeros((4, num_workers), np.int64)
+        link_speeds = np.full(num_workers, Speeds().link_bytes_per_s)
+        return cls(cached, pool, host, engine, np.zeros(num_workers), link_speeds)
+
+    def put(self, places: Integers, others: "Holdings") -> None:
+        for ours, theirs in zip(self, others, strict=True):
+            ours[places] = theirs
+
+
+def holdings_of(part: Part, found: Found, prefill_speeds: Floats) -> Holdings:
+    """The result, like `prefill_speeds`, has a row for each of the part's workers."""
+    cohort, held = part.cohort, _in_slicing(part, found, prefill_speeds)
+    if found.own:  # a worker may be unable to pull the other slicing
+        own = _in_slicing(part, found.own, prefill_speeds)
+        better = np.flatnonzero(own.cached_tokens >= held.cached_tokens)
+        held.put(better, Holdings._make(column[better] for column in own))
+    in_engine = np.zeros(len(cohort.workers), np.int64)
+    for tag, num_blocks in getattr(found.own or found, "engine_blocks", {}).items():
+        if (row := cohort.rows_by_cache_tag.get(tag)) is not None:
+            in_engine[row] = num_blocks
+    held.engine_tokens[:] = in_engine[part.rows] * cohort.profile.namespace.block_size
+    return held
+
+
+def _in_slicing(part: Part, found: Found, prefill_speeds: Floats) -> Holdings:
+    cohort, rows = part.cohort, part.rows
+    held, size = Holdings.none(len(rows)), cohort.profile.namespace.block_size
+    if not (longest := found.hit()):
+        return held
+    in_pool, local, with_disk = _own_hits(part, found).T
+    hits = np.where(cohort.never_pulls[rows], with_disk, longest)
+    held.bytes_per_token[:] = cohort.bytes_per_token[rows]
+    for hit in set(hits[hits > local].tolist()):
+        all_seconds, all_bytes = cohort.pullers(found.profile).costs(_pages(found, hit))
+        places = np.flatnonzero((hits == hit) & (hits > local) & (all_bytes[rows] > 0))
+        pulling = rows[places]
+        seconds, num_bytes = all_seconds[pulling], all_bytes[pulling]
+        num_tokens = (hit - local[places]) * size
+        # A shard that pulls at any speed must not be expected to compute instead.
+        at_most_s = 0.99 * num_tokens / prefill_speeds[places]
+        is_weighed = cohort.weighs_pulls[pulling] & (num_bytes >= MIN_TIMED_BYTES)
+        seconds = np.where(is_weighed, seconds, np.minimum(seconds, at_most_s))
+        held.link_bytes_per_s[places] = num_bytes / seconds
+        held.bytes_per_token[places] = num_bytes / num_tokens
+    return held._replace(
+        cached_tokens=hits * size, pool_tokens=in_pool * size, host_tokens=(local - in_pool) * size
+    )
+
+
+def _own_hits(part: Part, found: Found) -> Integers:
+    """Returns a row for each worker: its hit in blocks from its own shards' pools, from those and
+    their host tiers, and from their disks too."""
+    spans = _spans_by_shard(found)
+    holdings = list(zip(*(map(spans.get, shards) for shards in part.shards), strict=True))
+    numbers = {holding: number for number, holding in enumerate(set(holdings))}
+    hits = [_hits(found, [span for each in holding for span in each or ()]) for holding in numbers]
+    return np.array(hits)[np.fromiter(map(numbers.__getitem__, holdings), np.intp)]
+
+
+def _spans_by_shard(found: Found) -> dict[bytes | None, frozenset[_Span]]:
+    """It visits an entry only where it ends, so a long run with many holders costs little."""
+    spans: defaultdict[bytes, list[_Span]] = defaultdict(list)
+    starts: dict[Entry, int] = {}
+    before = nobody = frozenset[Entry]()
+    edges = [(blocks.start, entries) for blocks, entries in found.runs]
+    for block, entries in (*edges, (found.runs[-1].blocks.stop, nobody)):
+        for entry in before - entries:
+            incarnation, tag, tier = entry
+            spans[incarnation].append((tag, tier, starts[entry], block))
+        starts |= dict.fromkeys(entries - before, block)
+        before = entries
+    return dict(zip(spans, map(frozenset, spans.values()), strict=True))
+
+
+def _hits(found: Found, spans: list[_Span]) -> list[int]:
+    end, tails = found.runs[-1].blocks.stop, list(found.tails.values())
+    present = {tag: bytearray(end) for tag in found.tails}
+    hits: list[int] = []
+    for tiers in _FASTEST_FIRST:
+        added = [span for span in spans if span[1] in tiers]
+        for tag, _, start, stop in added:
+            present[tag][start:stop] = b"\1" * (stop - start)
+        rows = cast(Rows, list(present.values()))
+        hits.append(longest_hit(rows, tails, end) if added or not hits else hits[-1])
+    return hits
+
+
+def _pages(found: Found, hit: int) -> Iterator[Missing]:
+    """Yields all that a hit of that length reads."""
+    page_bytes, disk = found.profile.page_bytes, TierKind.DISK
+    for tag in found.tails:
+        for blocks, entries in found.needs(hit, tag):
+            holders = frozenset([disk_of(at) if tier is disk else at for at, _, tier in entries])
+            yield Missing(tag, len(blocks) * page_bytes[tag], holders)
