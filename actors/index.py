@@ -1,16 +1,13 @@
 """The actor that hosts the in-memory index for a local cluster without Redis."""
 
-import time
-
-from kvcluster.index.interface import Index
 from kvcluster.index.mail import Mail, MemoryMail, mail_socket
-from kvcluster.index.memory import MemoryIndex
+from kvcluster.index.opening import serve_index
 from kvcluster.rpc.calls import serve
 
 
 class IndexActor:
     def __init__(self, socket: str) -> None:
-        self._server = serve(socket, Index, MemoryIndex(time.monotonic))
+        self._servers = serve_index(socket)
         self._mail_server = serve(mail_socket(socket), Mail, MemoryMail())
 
     def ready(self) -> None:

@@ -11,8 +11,8 @@ import typer
 
 import kvcluster
 from benchmarks import peers
-from benchmarks.filled_index import private_redis
 from benchmarks.race import BenchmarkError, Figure
+from benchmarks.redis_servers import private_redis
 from benchmarks.report import Report
 from benchmarks.shapes import BLOCK_SIZE, Shape, model_of
 from kvcluster import Request, Worker

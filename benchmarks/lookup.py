@@ -15,10 +15,12 @@ import typer
 import kvcluster
 from benchmarks import peers
 from benchmarks.apart import Apart
-from benchmarks.filled_index import FilledIndex, private_redis
+from benchmarks.filled_index import FilledIndex
 from benchmarks.index_costs import measure_costs
 from benchmarks.peers import MOONCAKE
+from benchmarks.per_block_index import PerBlockIndex
 from benchmarks.race import Contender, Figure, Rounds, race
+from benchmarks.redis_servers import Lone
 from benchmarks.report import Report
 from benchmarks.shapes import BLOCK_SIZE, VOCAB_SIZE
 from kvcluster import Request
@@ -29,7 +31,7 @@ _NUM_TIMED = 4
 _NUM_PROMPTS = 1 + _NUM_TIMED
 """The first is not timed, so that no contender pays for the caches that another has emptied."""
 _HITS = {"whole": _NUM_BLOCKS, "partial": 1500}
-"""The cached blocks. Finding where a partial hit ends takes us a second round trip."""
+"""The cached blocks. Where a partial hit ends, we hash and compare every block of one run."""
 
 
 def run(num_blocks: int, rounds: int) -> Report:
@@ -37,19 +39,20 @@ def run(num_blocks: int, rounds: int) -> Report:
     requests = {hit: [_request(n, _HITS[hit]) for n in range(_NUM_PROMPTS)] for hit in _HITS}
     with contextlib.ExitStack() as stack:
         logs = stack.enter_context(peers.log_folder())
-        url = stack.enter_context(private_redis(logs))
+        lone = Lone(stack, logs)
+        url, [server] = lone.url, lone.primaries
         print(f"indexing {num_blocks:,} and {10 * num_blocks:,} blocks", file=sys.stderr)
         small = FilledIndex(url, "small", 8, num_blocks, requests["whole"])
         stack.callback(small.close)
-        used_before = _used_memory(small.server.client)
+        used_before = _used_memory(server.client)
         large = FilledIndex(url, "large", 64, 10 * num_blocks, requests["whole"])
         stack.callback(large.close)
-        per_block = (_used_memory(small.server.client) - used_before) / (10 * num_blocks)
+        per_block = (_used_memory(server.client) - used_before) / (10 * num_blocks)
         keys = {
             hit: [[block.hex() for block in small.hashes(request)] for request in requests[hit]]
             for hit in _HITS
         }
-        _index_like_llm_d(small.server.client, keys["whole"])
+        _index_like_llm_d(server.client, keys["whole"])
         why_no_mooncake = MOONCAKE.why_unusable()
         asker = None if why_no_mooncake else _mooncake(stack, keys["whole"], logs)
         contenders = {}
@@ -58,14 +61,15 @@ def run(num_blocks: int, rounds: int) -> Report:
                 cluster = stack.enter_context(kvcluster.connect(index.name, redis_url=url))
                 ask = partial(_cached_blocks, cluster)
                 contenders[f"{name}_{hit}"] = _asking(ask, requests[hit], present)
-            ask_each = partial(_read_each_block, small.server.client)
+            ask_each = partial(_read_each_block, server.client)
             contenders[f"pipeline_{hit}"] = _asking(ask_each, keys[hit], present)
             if asker:
                 warm_up = partial(asker.call, "warm_up", keys[hit], present)
                 contenders[f"mooncake_{hit}"] = replace(asker.contender("ask"), prepare=warm_up)
         for name, seconds in race(contenders, rounds).items():
             report.figures[name] = Figure.of([1e3 * each / _NUM_TIMED for each in seconds], "ms")
-        measure_costs(report, large, url, rounds)
+        indexes = large, PerBlockIndex(server.client, 64, 10 * num_blocks)
+        measure_costs(report, server, indexes, cluster, rounds)
         report.figures["redis_memory"] = Figure.of([per_block], "bytes a block")
 
     def worst(slower: str, faster: str) -> float:

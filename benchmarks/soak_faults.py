@@ -13,6 +13,7 @@ from benchmarks.soak_clients import Client
 from benchmarks.soak_prompts import PAGE_BYTES
 from kvcluster import Cluster, KVClusterError
 from kvcluster.config.schema import Timeouts
+from kvcluster.index.directory import Directory
 from kvcluster.index.opening import open_index
 from kvcluster.memory.host import HostMemory
 from kvcluster.memory.mapping import MediaConnection
@@ -35,8 +36,9 @@ def wait_until(condition: Callable[[], object], timeout_s: float) -> bool:
 
 
 def shard_records(cluster: Cluster) -> list[ShardRecord]:
-    with contextlib.closing(open_index(cluster.redis_url, cluster.name, 5)) as opened:
-        return sorted(opened.index.registry().shards, key=lambda shard: shard.name)
+    with contextlib.closing(open_index(cluster.redis_url, cluster.name, 5)) as index:
+        shards = Directory(index, time.monotonic).refresh().shards.values()
+    return sorted(shards, key=lambda shard: shard.name)
 
 
 def listening_on(socket: str) -> psutil.Process:

@@ -7,8 +7,12 @@ from dataclasses import dataclass
 from statistics import median_low
 from typing import Any
 
+import numpy as np
 import psutil
 import redis
+
+from kvcluster.index.entries import SLOTS_BYTES, WRITER_BYTES, entry_of
+from kvcluster.index.redis.names import prefix_of
 
 _MIN_SAMPLES = 24
 _ALLOWED_SHARE = 0.05
@@ -62,7 +66,15 @@ class Gauges:
 
 
 def index_entries(server: Any) -> int:
-    return sum(map(server.scard, server.keys("kvcluster:*:held:*")))
+    """Counts the pages that a lone Redis lists, also for shards that have gone."""
+    count: Any = 0
+    for key in server.scan_iter(prefix_of("*", "blocks") + b"*", 1024):
+        for field, value in server.hgetall(key).items():
+            if len(field) > WRITER_BYTES and entry_of(field).is_page:  # and not a writer's mark
+                count += (
+                    np.count_nonzero(np.frombuffer(value[:SLOTS_BYTES], np.uint32)) or not value
+                )
+    return int(count)
 
 
 def trend(name: str, samples: list[int], is_warm: bool = True) -> Trend:

@@ -110,7 +110,7 @@ def _live_shards(config: Config) -> list[ShardRecord]:
             open_index(config.redis_url, config.name, config.timeouts.call_s)
         ) as opened,
     ):
-        return list(Directory(opened.index, time.monotonic).refresh().shards.values())
+        return list(Directory(opened, time.monotonic).refresh().shards.values())
     return []
 
 

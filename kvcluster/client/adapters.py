@@ -48,7 +48,7 @@ class ClusterControls:
 
     def explainer(self) -> Explainer:
         cluster = self._cluster
-        return Explainer(cluster._index.index, cluster._commander, cluster._directory.refresh())
+        return Explainer(cluster._index.blocks, cluster._commander, cluster._directory.refresh())
 
 
 class WorkerControls:

@@ -29,7 +29,7 @@ def choose_shard(
 
 
 def _asked(directory: Directory, node: int | None, slot: int | None) -> list[ShardRecord]:
-    shards = directory.refresh().shards.values()
+    shards = directory.current().shards.values()
     asked = [
         shard
         for shard in shards

@@ -54,7 +54,7 @@ class Cluster:
         self._control = control
         self._on_close = on_close
         self._index = open_index(redis_url, name, index_timeout_s)
-        self._directory = Directory(self._index.index, time.monotonic)
+        self._directory = Directory(self._index, time.monotonic)
         self._confirmer = Confirmer(self._directory)
         self._counters = Counters()
         self._mail = open_mail(redis_url, name, index_timeout_s)

@@ -11,9 +11,11 @@ from msgspec import msgpack
 from kvcluster.client.lookup import profiles_of
 from kvcluster.client.search import Found, hasher_for, search, with_slicings
 from kvcluster.errors import DeploymentError, RequestHashError, UnavailableError
-from kvcluster.index.directory import Directory, Members
+from kvcluster.index.directory import Directory
 from kvcluster.index.mail import MAX_WAIT_S, Mail
+from kvcluster.index.members import Members
 from kvcluster.keys.request import Request
+from kvcluster.keys.runs import block_ids
 from kvcluster.protocol.commands import (
     Answer,
     Command,
@@ -50,7 +52,7 @@ class Commander:
     def prefetch(self, request: Request, name: str) -> None:
         members = self._directory.members()
         if name not in members.workers:
-            members = self._directory.refresh()
+            members = self._directory.current()
         if (worker := members.workers.get(name)) is None:
             raise UnavailableError(f"no live worker is named {name!r}")
         namespace = worker.profile.namespace
@@ -114,10 +116,10 @@ class Commander:
             return 0
         hashes = found.hashes.first(found.hashes.num_blocks)
         cover = _cover(members, found) if ttl_s else {}
-        name = hashes[-1] + profile.slicing
+        name, ids = hashes[-1] + profile.slicing, block_ids(hashes)
         # Every shard hears of it: one that had the earlier pin may not have this one.
         commands = {
-            shard: Pin(name, [tag + hashes[block] for block, tag in cover.get(shard, ())], ttl_s)
+            shard: Pin(name, [tag + ids[block] for block, tag in cover.get(shard, ())], ttl_s)
             for shard in members.shards
         }
         timeout_s = max((s.read_timeouts().call_s for s in members.shards.values()), default=0)
@@ -129,7 +131,7 @@ class Commander:
         return num_blocks * profile.namespace.block_size
 
     def _select(self, name: str | None, node: int | None) -> list[ShardRecord]:
-        live = self._directory.refresh().shards.values()
+        live = self._directory.current().shards.values()
         if chosen := [each for each in live if each.name == name or each.placement.node == node]:
             return chosen
         asked = f"is on node {node}" if name is None else f"is named {name!r}"
@@ -146,7 +148,7 @@ class Commander:
                 raise UnavailableError(f"{shard.name} has gone, or did not finish in time")
             if answer.error:
                 raise UnavailableError(f"{shard.name} failed: {answer.error}")
-        self._directory.refresh()
+        self._directory.current()
         return list(answers.values())
 
     def _ask(self, commands: Mapping[bytes, Command], timeout_s: float) -> dict[bytes, Answer]:
@@ -163,7 +165,7 @@ class Commander:
                 answers[answer.incarnation] = answer
                 awaited.discard(answer.incarnation)
             else:
-                awaited &= self._directory.refresh().shards.keys()
+                awaited &= self._directory.current().shards.keys()
         return answers
 
 

@@ -5,7 +5,8 @@ import contextlib
 from kvcluster.client.lookup import look_up
 from kvcluster.client.search import hasher_for
 from kvcluster.errors import UnavailableError
-from kvcluster.index.directory import Directory, Members
+from kvcluster.index.directory import Directory
+from kvcluster.index.members import Members
 from kvcluster.keys.request import Request
 from kvcluster.protocol.engine import Confirmed, EngineApi
 from kvcluster.protocol.records import RankRecord, ShardRecord
@@ -22,7 +23,7 @@ class Confirmer:
 
     def confirm(self, request: Request, worker: str, weights: str, max_tokens: int) -> Confirmed:
         ranks = _ranks(self._directory.last_known(), worker, weights) or _ranks(
-            self._directory.refresh(), worker, weights
+            self._directory.current(), worker, weights
         )
         if not ranks:
             raise UnavailableError(f"{worker} is not attached with these weights")

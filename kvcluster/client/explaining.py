@@ -7,10 +7,14 @@ from kvcluster.client.commands import Commander
 from kvcluster.client.lookup import profiles_of
 from kvcluster.client.search import hasher_for, with_slicings
 from kvcluster.errors import DeploymentError, RequestHashError
-from kvcluster.index.directory import Members
-from kvcluster.index.interface import Entry, Index, TierKind
+from kvcluster.index.crowds import Crowds
+from kvcluster.index.interface import Blocks, Entry, TierKind
+from kvcluster.index.members import Members
+from kvcluster.index.probing import probe
+from kvcluster.index.spans import Span, by_block
 from kvcluster.keys.hasher import BlockHashes
 from kvcluster.keys.request import Request
+from kvcluster.keys.runs import block_ids
 from kvcluster.pool.parts import Tail
 from kvcluster.protocol.records import DiskTierStats
 from kvcluster.store.hits import longest_hit, needed, shared_prefix
@@ -32,8 +36,8 @@ class Explanation:
 class Explainer:
     """Asks the index about every block, where a lookup samples."""
 
-    def __init__(self, index: Index, orders: Commander, members: Members) -> None:
-        self._index = index
+    def __init__(self, blocks: Blocks, orders: Commander, members: Members) -> None:
+        self._blocks = blocks
         self._commander = orders
         self._members = members
         self._disks: dict[str, DiskTierStats] = {
@@ -63,7 +67,7 @@ class Explainer:
         except RequestHashError as error:
             return Explanation(tokens=num_tokens, reason="uncacheable", detail=str(error))
         limit, tails = hashes.num_loadable_blocks, dict(profile.slices)
-        listed = self._listed(hashes)
+        listed = self._listed(hashes, range(limit))
         present = [self._live_tags(entries) for entries in listed]
         rows = [[tag in tags for tags in present] for tag in tails]
         hit = longest_hit(rows, list(tails.values()), limit)
@@ -82,7 +86,7 @@ class Explainer:
         block = reach - 1 if reach > hit else hit
         absent = [tag for tag in tails if tag not in present[block]] or list(tails)
         reason, detail = (
-            self._departed([tag + hashes.at([block])[0] for tag in absent])
+            self._departed([tag + block_ids(hashes.first(block + 1))[-1] for tag in absent])
             or self._lost(listed[block], absent)
             or (_no_boundary(reach * size) if reach > hit and None in tails.values() else None)
             or self._partial(profile, absent)
@@ -98,17 +102,16 @@ class Explainer:
             detail=detail + on_disk,
         )
 
-    def _listed(self, hashes: BlockHashes) -> list[tuple[Entry, ...]]:
+    def _listed(self, hashes: BlockHashes, blocks: range) -> list[list[Entry]]:
         """Void entries too, which tell of a shard that has gone."""
-        count = hashes.num_loadable_blocks
-        return self._index.probe(hashes.first(count)).entries if count else []
+        span = Span.of(hashes.first(blocks.stop), blocks)
+        [runs] = probe(self._blocks, Crowds(), [span], lambda _: None, 0)
+        return [[each for each in entries if each.is_page] for entries in by_block(runs)]
 
     def _live_tags(self, entries: Collection[Entry]) -> set[bytes]:
         return {each.slice_tag for each in entries if each.incarnation in self._members.shards}
 
-    def _num_on_disk(
-        self, listed: list[tuple[Entry, ...]], tails: Mapping[bytes, Tail], hit: int
-    ) -> int:
+    def _num_on_disk(self, listed: list[list[Entry]], tails: Mapping[bytes, Tail], hit: int) -> int:
         """Counts the hit's blocks that need a page which is in no shard's memory."""
         in_memory = [
             self._live_tags([each for each in entries if each.tier is not TierKind.DISK])
@@ -192,7 +195,7 @@ class Explainer:
         block = token // profile.namespace.block_size
         if block >= hashes.num_blocks:
             return False
-        [entries] = self._index.probe(hashes.at([block])).entries
+        [entries] = self._listed(hashes, range(block, block + 1))
         return not self._live_tags(entries).isdisjoint(dict(profile.slices))
 
 

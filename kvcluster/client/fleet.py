@@ -11,8 +11,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from kvcluster.client.selection import Selection
-from kvcluster.index.directory import Members, WorkerRecord
 from kvcluster.index.interface import disk_of
+from kvcluster.index.members import Members, WorkerRecord
 from kvcluster.protocol.records import RankRecord
 from kvcluster.routing.cost import Floats, Integers
 from kvcluster.routing.pull_cost import Puller, Pullers

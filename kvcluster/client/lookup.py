@@ -8,8 +8,9 @@ from itertools import pairwise
 from kvcluster.client.search import Findings, Found, search_any_slicing
 from kvcluster.client.selection import ALL, Selection
 from kvcluster.errors import RequestHashError
-from kvcluster.index.directory import Directory, Members
+from kvcluster.index.directory import Directory
 from kvcluster.index.interface import Entry, TierKind
+from kvcluster.index.members import Members
 from kvcluster.keys.request import Request
 from kvcluster.store.hits import needed
 from kvcluster.store.profiles import Profile

@@ -14,7 +14,8 @@ from kvcluster.client.holdings import Holdings, holdings_of
 from kvcluster.client.search import Findings, Found, search_any_slicing
 from kvcluster.client.selection import Selection
 from kvcluster.errors import ConfigError, KVClusterError
-from kvcluster.index.directory import Directory, Members
+from kvcluster.index.directory import Directory, every_shard
+from kvcluster.index.members import Members
 from kvcluster.keys.request import Request
 from kvcluster.metrics.counters import Counters
 from kvcluster.routing.cost import Candidates, Estimates, Prefix
@@ -70,6 +71,7 @@ class Routing:
     ) -> list[list[Route]]:
         names, queued = _checked_names(candidates), _checked_loads(loads)
         self._counters.add("routes", len(requests))
+        self._directory.watch(every_shard)  # for their speeds
 
         def profiles_of(members: Members) -> list[Profile]:
             return self._fleet_of(members).lineup(names, selection).profiles

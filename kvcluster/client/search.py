@@ -1,31 +1,24 @@
 """Asks the index where requests' blocks are: any number of them in two round trips."""
 
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import chain, groupby, islice, pairwise
-from typing import NamedTuple
+from itertools import chain
 
 from kvcluster.errors import RequestHashError
-from kvcluster.index.directory import Directory, Members
-from kvcluster.index.interface import Entry
+from kvcluster.index.directory import Directory
+from kvcluster.index.interface import Entry, TierKind
+from kvcluster.index.members import Members
+from kvcluster.index.spans import HolderRun, Span
 from kvcluster.keys.hasher import BlockHasher, BlockHashes
 from kvcluster.keys.request import Request
 from kvcluster.pool.parts import Tail
 from kvcluster.store.hits import longest_hit, needed
 from kvcluster.store.profiles import Profile, is_worth_reslicing
 
-_COARSE_PROBES = 32
 hasher_for = lru_cache(maxsize=64)(BlockHasher)
 
 Tails = Mapping[bytes, Tail]
-
-
-class HolderRun(NamedTuple):
-    """Neighbouring blocks with the same holders."""
-
-    blocks: range
-    entries: frozenset[Entry]
 
 
 @dataclass(frozen=True)
@@ -39,6 +32,8 @@ class Found:
     """From block 0, without gaps."""
     own: "Found | None" = None
     """If this is another slicing's, what the engine's own has."""
+    engine_blocks: Mapping[bytes, int] = field(default_factory=dict)
+    """By tag, how many of the first blocks an engine has in its own cache."""
 
     def hit(
         self, counts: Callable[[Entry], bool] = lambda _: True, limit: int | None = None
@@ -64,8 +59,6 @@ class Found:
 
 
 Findings = dict[Profile, Found | RequestHashError]
-_Search = Generator[list[bytes], list[tuple[Entry, ...]], Found]
-"""Yields the hashes to probe, and is sent their entries."""
 
 
 def search_any_slicing(
@@ -105,7 +98,7 @@ def search(
     for _ in range(2):
         profiles = profiles_of(members)
         findings: list[Findings] = [{} for _ in requests]
-        searches = {}
+        asked = []
         for number, request in enumerate(requests):
             for profile in profiles:
                 try:
@@ -114,61 +107,28 @@ def search(
                     findings[number][profile] = error
                 else:
                     limit = hashes.num_blocks if to_the_end else hashes.num_loadable_blocks
-                    searches[number, profile] = _find(profile, hashes, limit)
-        members, results = _run_together(directory, list(searches.values()))
-        for (number, profile), found in zip(searches, results, strict=True):
-            findings[number][profile] = found
+                    asked.append((number, profile, hashes, Span.sampling(hashes, limit)))
+        members, answers = directory.probe([span for *_, span in asked])
+        for (number, profile, hashes, _), runs in zip(asked, answers, strict=True):
+            findings[number][profile] = _found(profile, hashes, runs)
         # Each probe brings the registry up to date, and may show another namespace.
         if profiles_of(members) == profiles:
             break
     return members, findings
 
 
-def _run_together(directory: Directory, searches: list[_Search]) -> tuple[Members, list[Found]]:
-    asking = {number: next(each) for number, each in enumerate(searches)}
-    results: dict[int, Found] = {}
-    while True:
-        members, listed = directory.probe(list(chain.from_iterable(asking.values())))
-        answers, asked, asking = iter(listed), asking, {}
-        for number, hashes in asked.items():
-            try:
-                asking[number] = searches[number].send(list(islice(answers, len(hashes))))
-            except StopIteration as end:
-                results[number] = end.value
-        if not asking:
-            return members, [results[number] for number in range(len(searches))]
-
-
-def _find(profile: Profile, hashes: BlockHashes, limit: int) -> _Search:
-    """The first probe spreads over the prompt. The second asks for every block between two
-    neighbours whose answers differ; between others, it assumes no gap."""
-    tails = dict(profile.slices)
+def _found(profile: Profile, hashes: BlockHashes, listed: list[HolderRun]) -> Found:
+    """Keeps the profile's pages, as far as every slice that needs all blocks has them."""
+    tails, engine = dict(profile.slices), TierKind.ENGINE
     whole = {tag for tag, tail in tails.items() if tail is None}
-    is_plain = len(whole) == len(tails)
-    stride = 1 if limit <= 2 * _COARSE_PROBES or not whole else limit // _COARSE_PROBES + 1
-    coarse = [*range(0, limit - 1, stride), limit - 1] if limit else []
-    answers = dict(zip(coarse, _of_slices((yield hashes.at(coarse)), tails), strict=True))
-
-    def goes_on(entries: frozenset[Entry]) -> bool:
-        return whole <= {entry.slice_tag for entry in entries}
-
-    fine: list[int] = []
-    for start, end in pairwise(coarse if stride > 1 else ()):
-        if not goes_on(answers[start]):
-            break
-        # A window's tail or a state may lie at any block, so sampling cannot find it.
-        if answers[start] != answers[end] or not is_plain:
-            fine += range(start + 1, end)
-    if fine:
-        answers.update(zip(fine, _of_slices((yield hashes.at(fine)), tails), strict=True))
     runs: list[HolderRun] = []
-    for entries, blocks in groupby(sorted(answers), answers.__getitem__):
-        if not goes_on(entries):
-            break
-        runs.append(HolderRun(range(runs[-1].blocks.stop if runs else 0, max(blocks) + 1), entries))
-    return Found(profile, hashes, tails, runs)
-
-
-def _of_slices(listed: list[tuple[Entry, ...]], tails: Tails) -> Iterable[frozenset[Entry]]:
-    ours = {each: frozenset(e for e in each if e.slice_tag in tails) for each in set(listed)}
-    return map(ours.__getitem__, listed)
+    engine_blocks: dict[bytes, int] = {}
+    for blocks, entries in listed:
+        for _, tag, tier in entries:
+            if tier is engine and engine_blocks.get(tag, 0) == blocks.start:
+                engine_blocks[tag] = blocks.stop
+        if (runs[-1].blocks.stop if runs else 0) == blocks.start:
+            pages = frozenset(e for e in entries if e.slice_tag in tails and e.tier is not engine)
+            if whole <= {entry.slice_tag for entry in pages}:
+                runs.append(HolderRun(blocks, pages))
+    return Found(profile, hashes, tails, runs, engine_blocks=engine_blocks)

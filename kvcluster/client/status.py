@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import asdict
 from typing import Any
 
-from kvcluster.index.directory import Members
+from kvcluster.index.members import Members
 from kvcluster.protocol.records import OTHER_TENANTS, ShardRecord
 
 _MAX_TENANTS = 32

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from kvcluster.config.sizes import format_size, parse_size
-from kvcluster.config.urls import redact, with_scheme
+from kvcluster.config.urls import SENTINEL_SUFFIX, hosts_of, redact, with_scheme
 from kvcluster.errors import ConfigError
 
 DEFAULT_NAME = "default"
@@ -26,6 +26,7 @@ DEFAULT_BOUNDARY_INTERVAL = 8192
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379/0"
 REDIS_URL_VARIABLE = "KVCLUSTER_REDIS_URL"
 MIN_DISK_SIZE = 2 << 20
+_SCHEMES = ("redis", "rediss", "unix", "memory")
 
 
 def checked_name(name: str) -> str:
@@ -41,13 +42,18 @@ def checked_index_url(address: str) -> str:
     url = with_scheme(address)
     try:
         parts = urlsplit(url)
-        well_formed = parts.port != 0 and bool(parts.netloc or parts.path)
+        hosts, path = hosts_of(url), parts.path
+        if parts.scheme in (f"redis{SENTINEL_SUFFIX}", f"rediss{SENTINEL_SUFFIX}"):
+            well_formed = bool(hosts and path.strip("/"))
+        else:
+            well_formed = parts.scheme in _SCHEMES and bool(parts.netloc or path)
     except ValueError:
         well_formed = False
-    if not well_formed or parts.scheme not in ("redis", "rediss", "unix", "memory"):
+    if not well_formed:
         raise ConfigError(
             f"{redact(url)!r} is not a Redis address; write redis://host:port, "
-            "rediss://host:port or unix:///path, and percent-encode the password"
+            "rediss://host:port, redis+sentinel://host:port/service or unix:///path, "
+            "and percent-encode the password"
         )
     return url
 

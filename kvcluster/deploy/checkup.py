@@ -6,6 +6,7 @@ import shutil
 import socket
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -18,7 +19,7 @@ from kvcluster.copy import host_copy
 from kvcluster.disk.slab import SLAB_NAME
 from kvcluster.errors import ConfigError, KVClusterError, one_line
 from kvcluster.index.opening import MEMORY_SCHEME
-from kvcluster.index.redis_server import RedisServer
+from kvcluster.index.redis.server import RedisServer
 from kvcluster.memory.cuda import import_cupy
 from kvcluster.memory.device import require_fit
 from kvcluster.memory.gpus import visible_gpus
@@ -83,23 +84,24 @@ def redis_verdict(config: Config) -> _Verdict:
     if config.redis_url.startswith(MEMORY_SCHEME):
         return "skip", "local mode keeps the index in memory"
     try:
-        server = RedisServer(config.redis_url, config.timeouts.call_s)
-        with server.client:
+        with closing(RedisServer(config.redis_url, config.timeouts.call_s)) as server:
             server.require_usable()
-            with server.guarded() as client:
+            with server.guarded() as topology:
                 began_at = time.perf_counter()
-                info: Any = client.info()
-                seconds = time.perf_counter() - began_at
+                infos: list[Any] = [primary.info() for primary in topology.primaries()]
+                seconds = (time.perf_counter() - began_at) / len(infos)
     except ConfigError as error:
-        return "fail", str(error), "use a single Redis server, 7.0 or newer"
+        return "fail", str(error), "give redis_url the address of a Redis, 7.0 or newer"
     except KVClusterError as error:
         fix = (
             "start Redis where every node reaches it, and put its address and password in "
             f"redis_url or {REDIS_URL_VARIABLE}"
         )
         return "fail", str(error), fix
-    detail = f"{info['redis_version']} at {redact(config.redis_url)}, {seconds * 1000:.1f} ms"
-    if info.get("maxmemory") and info["used_memory"] > 0.9 * info["maxmemory"]:
+    version = infos[0].get("valkey_version") or infos[0]["redis_version"]
+    detail = f"{version} at {redact(config.redis_url)}, {seconds * 1000:.1f} ms"
+    detail += f", {len(infos)} primaries" if len(infos) > 1 else ""
+    if any(0 < 0.9 * info.get("maxmemory", 0) < info["used_memory"] for info in infos):
         return "warn", f"{detail}; its memory is over 90% full", "raise its maxmemory"
     if seconds > config.timeouts.index_s:
         return "warn", f"{detail}; lookups would time out", "raise timeouts.index_s"

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 import secrets
+import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
@@ -23,9 +24,10 @@ from kvcluster.deploy.control import Control
 from kvcluster.deploy.local import LocalCluster
 from kvcluster.deploy.resolving import resolve_geometry, resolve_model
 from kvcluster.errors import DeploymentError
+from kvcluster.index.directory import Directory
 from kvcluster.index.opening import MEMORY_SCHEME, open_index, require_index
-from kvcluster.index.redis_index import live_deployments
-from kvcluster.index.redis_server import RedisServer
+from kvcluster.index.redis.membership import live_deployments
+from kvcluster.index.redis.server import RedisServer
 from kvcluster.model.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -111,14 +113,14 @@ def connect(name: str | None = None, *, redis_url: str | None = None) -> Cluster
     url = checked_index_url(url)
     require_index(url, Timeouts().call_s)
     name = checked_name(name or _only_deployment(url))
-    with closing(open_index(url, name, Timeouts().call_s)) as opened:
-        registry = opened.index.registry()
-    shards = registry.shards
+    with closing(open_index(url, name, Timeouts().call_s)) as index:
+        members = Directory(index, time.monotonic).current()
+    shards = list(members.shards.values())
     if not shards:
         raise DeploymentError(f"the index at {redact(url)} has no live deployment named {name!r}")
     timeouts = shards[0].read_timeouts()
     cluster = Cluster(name, url, timeouts.index_s, Control(name, shards[0].control, timeouts))
-    cluster._directory.adopt(registry)  # so that it can route by load if the index fails now
+    cluster._directory.adopt(members)  # so that it can route by load if the index fails now
     return cluster
 
 
@@ -149,8 +151,7 @@ def _ask_ray(name: str) -> str:
 def _only_deployment(url: str) -> str:
     if url.startswith(MEMORY_SCHEME):
         return DEFAULT_NAME
-    server = RedisServer(url, Timeouts().call_s)
-    with server.client:
+    with closing(RedisServer(url, Timeouts().call_s)) as server:
         names = live_deployments(server)
     if len(names) == 1:
         return names[0]

@@ -25,7 +25,7 @@ from kvcluster.deploy.local_networks import inside
 from kvcluster.deploy.local_plan import Plan, Started, StartResult
 from kvcluster.errors import DeploymentError, KVClusterError, UnavailableError, one_line
 from kvcluster.index.opening import MEMORY_SCHEME
-from kvcluster.index.redis_server import RedisServer
+from kvcluster.index.redis.server import RedisServer
 from kvcluster.memory.gpus import visible_gpus
 from kvcluster.shard.placement import LOCAL_GPUS_LABEL, LOCAL_NODE_LABEL
 
@@ -116,6 +116,7 @@ def _start_redis(program: str, scratch: str) -> str:
                 raise DeploymentError(f"{program} did not start") from None
             time.sleep(0.02)
         else:
+            server.close()
             threading.Thread(target=_keep_running, args=(process, command), daemon=True).start()
             return server.address
 

@@ -16,8 +16,9 @@ from kvcluster.config.schema import DEFAULT_NAME, Config, Timeouts
 from kvcluster.deploy.changes import changes, model_changes, require_rollable
 from kvcluster.errors import DeploymentError, DiskError, KVClusterError, MismatchError, one_line
 from kvcluster.index.opening import MEMORY_SCHEME
-from kvcluster.index.redis_index import RedisIndex
-from kvcluster.index.redis_server import RedisServer
+from kvcluster.index.redis.blocks import RedisBlocks
+from kvcluster.index.redis.membership import RedisMembership
+from kvcluster.index.redis.server import RedisServer
 from kvcluster.protocol.records import Geometry
 from kvcluster.protocol.version import require_protocol
 from kvcluster.shard.placement import select_nodes
@@ -260,14 +261,10 @@ def await_shards(supervisor: Any, timeout_s: float) -> DeployProgress:
 
 def _clear_index(config: Config) -> None:
     server = RedisServer(config.redis_url, config.timeouts.call_s)
-    index = RedisIndex(server, config.name)
     try:
-        for shard in index.registry().shards:
-            index.withdraw(shard.name, shard.incarnation)
-        while index.sweep():
-            pass
-        index.forget()
+        RedisMembership(server, config.name).forget()
+        RedisBlocks(server, config.name).forget()
     except KVClusterError as error:
         logger.warning("the deployment's keys stay in Redis until they expire: %s", error)
     finally:
-        server.client.close()
+        server.close()

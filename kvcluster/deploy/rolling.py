@@ -107,7 +107,7 @@ class _Rollout:
         self._tell = tell
         self._index = open_index(config.redis_url, config.name, config.timeouts.call_s)
         self._mail = open_mail(config.redis_url, config.name, config.timeouts.call_s)
-        self._directory = Directory(self._index.index, time.monotonic)
+        self._directory = Directory(self._index, time.monotonic)
         self._orders = Commander(self._directory, self._mail.mail)
 
     def run(
@@ -168,7 +168,7 @@ class _Rollout:
         with contextlib.suppress(NoSuchActorError):
             self._kill(placement.actor_name, self._find(placement.actor_name))
         if record:  # or peers would ask it for pages until its heartbeat lapsed
-            self._index.index.withdraw(record.name, record.incarnation)
+            self._index.membership.withdraw(record.name, record.incarnation)
 
     def _kill(self, name: str, actor: Any) -> None:
         """Returns once the name is free, or is another actor's."""

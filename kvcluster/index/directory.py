@@ -1,63 +1,32 @@
-"""Reads an index through a cached registry, so that a probe is one round trip."""
+"""Reads an index through a copy of its membership, which it keeps up from the changes alone."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Sequence
 
-from kvcluster.index.interface import Entry, Index, Registry, disk_of
-from kvcluster.keys.namespace import Namespace
-from kvcluster.protocol.records import RankRecord, ShardRecord
-from kvcluster.routing.speeds import disk_link
-from kvcluster.store.profiles import Profile
+from kvcluster.index.crowds import Crowds
+from kvcluster.index.members import Members
+from kvcluster.index.opening import Index
+from kvcluster.index.probing import probe
+from kvcluster.index.spans import HolderRun, Span
+from kvcluster.protocol.records import ShardRecord
 
-
-@dataclass(frozen=True)
-class WorkerRecord:
-    name: str
-    endpoint: str | None
-    labels: dict[str, str]
-    adapters: dict[str, str]
-    profile: Profile
-    shards: tuple[str, ...]
-    """By rank."""
-    ranks: tuple[tuple[bytes, RankRecord], ...]
-    """Each with its shard's incarnation."""
+Watch = Callable[[Members], Iterable[ShardRecord]]
+"""Picks the shards whose stats are wanted."""
 
 
-class Members:
-    """The live shards at one moment, and the workers that have all their ranks on them."""
+def every_shard(members: Members) -> Iterable[ShardRecord]:
+    return members.shards.values()
 
-    def __init__(self, epoch: bytes, shards: list[ShardRecord], valid_until: float) -> None:
-        self.epoch = epoch
-        self.valid_until = valid_until
-        ordered = sorted(shards, key=lambda shard: (shard.placement.node, shard.placement.slot))
-        self.shards = {shard.incarnation: shard for shard in ordered}
-        self.link_names = {shard.incarnation: shard.link_name for shard in ordered}
-        """By holder."""
-        self.link_names |= {disk_of(s.incarnation): disk_link(s.link_name) for s in ordered}
-        self.geometry = next((shard.geometry for shard in ordered if shard.geometry), None)
-        self.workers = _workers(ordered)
-        self.worker_profiles = list(dict.fromkeys(each.profile for each in self.workers.values()))
-        self.stored_profiles = list(dict.fromkeys(p for shard in ordered for p in shard.stored))
-        self.shares_across_tp = all(shard.shares_across_tp for shard in ordered)
-        self._by_namespace: dict[Namespace, dict[Profile, None]] = {}
-        for profile in (*(r.profile for s in ordered for r in s.ranks), *self.stored_profiles):
-            self._by_namespace.setdefault(profile.namespace, {})[profile] = None
 
-    def profiles_in(self, namespace: Namespace) -> list[Profile]:
-        """Returns those of attached ranks and of stored pages."""
-        return list(self._by_namespace.get(namespace, ()))
+def beside(incarnation: bytes) -> Watch:
+    """Picks the shards that serve a worker together with that one."""
 
-    def other_slicings(self, profile: Profile) -> list[Profile]:
-        """Returns the profiles of other tensor-parallel sizes whose pages this one may load."""
-        same = self.profiles_in(profile.namespace) if self.shares_across_tp else []
-        return list(filter(profile.can_reslice, same))
+    def watch(members: Members) -> Iterable[ShardRecord]:
+        ranks = members.shards[incarnation].ranks if incarnation in members.shards else ()
+        workers = filter(None, (members.workers.get(rank.worker) for rank in ranks))
+        return [members.shards[each] for each in {at for w in workers for at, _ in w.ranks}]
 
-    def prefill_speed(self, worker: str) -> float | None:
-        """In tokens a second, from the first of its ranks that has been timed."""
-        ranks = self.workers[worker].ranks if worker in self.workers else ()
-        stats = (self.shards[shard].stats for shard, _ in ranks)
-        speeds = (each.prefill_tokens_per_s.get(worker) for each in stats if each)
-        return next(filter(None, speeds), None)
+    return watch
 
 
 class Directory:
@@ -66,12 +35,28 @@ class Directory:
     def __init__(self, index: Index, clock: Callable[[], float]) -> None:
         self._index = index
         self._clock = clock
-        self._members = self._populated = Members(b"", [], float("-inf"))
+        self._members = self._populated = Members(b"", [])
+        self._valid_until = -math.inf
+        self._watch: Watch = lambda _: ()
+        self._crowds = Crowds()
+
+    def watch(self, watch: Watch) -> None:
+        """From now on those shards' stats are read again every few seconds. By default none are,
+        since every shard and engine reading them all would cost the square of the fleet."""
+        if watch is not self._watch:
+            self._watch, self._valid_until = watch, -math.inf
 
     def members(self) -> Members:
         """Never lists a lapsed shard. It may lack a change made since the last probe."""
-        members = self._members
-        return members if self._clock() < members.valid_until else self.refresh()
+        return self._members if self._clock() < self._valid_until else self.current()
+
+    def current(self) -> Members:
+        """Asks the index what has changed."""
+        return self._update(self._watch, is_due=self._clock() >= self._valid_until)
+
+    def refresh(self) -> Members:
+        """As `current`, and with every shard's latest stats."""
+        return self._update(every_shard, is_due=True)
 
     def last_known(self) -> Members:
         """Without asking the index, so its shards may have gone."""
@@ -81,47 +66,35 @@ class Directory:
         """`last_known`, passing over an index that has just been emptied."""
         return self._populated
 
-    def adopt(self, registry: Registry) -> None:
-        """Takes a registry that was read elsewhere as `last_populated`."""
-        self._populated = Members(registry.epoch, registry.shards, float("-inf"))
+    def adopt(self, members: Members) -> None:
+        """Starts from what was read elsewhere."""
+        self._members = self._populated = members
 
-    def refresh(self) -> Members:
-        asked_at = self._clock()
-        registry = self._index.registry()
-        self._members = members = Members(
-            registry.epoch, registry.shards, asked_at + registry.valid_s
-        )
+    def probe(self, spans: Sequence[Span]) -> tuple[Members, list[list[HolderRun]]]:
+        """Returns the current members, and which of them hold each span's blocks."""
+        members = self._members
+
+        def writers_at(epoch: bytes) -> frozenset[bytes]:
+            nonlocal members
+            members = self.members() if epoch == self._members.epoch else self.current()
+            return members.writers
+
+        runs = probe(self._index.blocks, self._crowds, spans, writers_at, self._clock())
+        return members, runs
+
+    def _update(self, watch: Watch, is_due: bool) -> Members:
+        known, asked_at = self._members, self._clock()
+        changes = self._index.membership.changes(known.epoch)
+        members, changed = known.after(changes), {each.name for each in changes.shards}
+        watched = watch(members) if is_due or changed else ()
+        if stale := [each for each in watched if is_due or each.name in changed]:
+            stats = self._index.membership.stats([each.name for each in stale])
+            incarnations = (each.incarnation for each in stale)
+            members = members.with_stats(dict(zip(incarnations, stats, strict=True)))
+        # A change does not put off the next reading of stats, unless a shard may lapse before it.
+        valid_until = asked_at + changes.valid_s
+        self._valid_until = valid_until if is_due else min(valid_until, self._valid_until)
+        self._members = members
         if members.shards:
             self._populated = members
         return members
-
-    def probe(self, block_hashes: list[bytes]) -> tuple[Members, list[tuple[Entry, ...]]]:
-        """The current members, and each block's entries from among them."""
-        probe = self._index.probe(block_hashes)
-        members = self.members() if probe.epoch == self._members.epoch else self.refresh()
-        live = {
-            entries: tuple(entry for entry in entries if entry.incarnation in members.shards)
-            for entries in set(probe.entries)
-        }
-        return members, [live[entries] for entries in probe.entries]
-
-
-def _workers(shards: list[ShardRecord]) -> dict[str, WorkerRecord]:
-    workers = {}
-    places: dict[tuple[str, Profile, int], dict[int, tuple[ShardRecord, RankRecord]]] = {}
-    for shard in shards:
-        for rank in shard.ranks:
-            found = places.setdefault((rank.worker, rank.profile, rank.num_ranks), {})
-            found[rank.rank] = shard, rank
-            if len(found) == rank.num_ranks:
-                by_rank = [found[number] for number in sorted(found)]
-                workers[rank.worker] = WorkerRecord(
-                    rank.worker,
-                    rank.endpoint,
-                    rank.labels,
-                    rank.adapters,
-                    rank.profile,
-                    tuple(its.name for its, _ in by_rank),
-                    tuple((its.incarnation, each) for its, each in by_rank),
-                )
-    return workers

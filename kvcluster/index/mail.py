@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from kvcluster.index.opening import MEMORY_SCHEME
-from kvcluster.index.redis_index import INDEX_FORMAT_VERSION
-from kvcluster.index.redis_server import RedisServer
+from kvcluster.index.redis.names import prefix_of
+from kvcluster.index.redis.server import RedisServer
+from kvcluster.index.redis.topology import Command
 from kvcluster.rpc.calls import Channel
 
 MAX_WAIT_S = 1.0
@@ -31,25 +32,24 @@ class RedisMail:
     def __init__(self, url: str, deployment: str, timeout_s: float) -> None:
         self._posting = RedisServer(url, timeout_s)
         self._waiting = RedisServer(url, timeout_s + 2 * MAX_WAIT_S)
-        self._prefix = f"kvcluster:{INDEX_FORMAT_VERSION}:{deployment}:mail:"
+        self._prefix = prefix_of(deployment, "mail")
 
     def post(self, messages: list[tuple[bytes, bytes]]) -> None:
-        with self._posting.guarded() as client, client.pipeline() as pipeline:
-            for box, message in messages:
-                key = self._prefix + box.hex()
-                pipeline.rpush(key, message)
-                pipeline.ltrim(key, -MAX_MESSAGES, -1)
-                pipeline.expire(key, _KEEP_S)
-            pipeline.execute()
+        commands: list[Command] = []
+        for box, message in messages:
+            key = self._prefix + box
+            commands += ("RPUSH", key, message), ("EXPIRE", key, _KEEP_S)
+            commands.append(("LTRIM", key, -MAX_MESSAGES, -1))
+        self._posting.run(commands)
 
     def take(self, box: bytes, wait_s: float) -> bytes | None:
-        with self._waiting.guarded() as client:  # to Redis, a wait of 0 has no end
-            found = client.execute_command("BLPOP", self._prefix + box.hex(), max(wait_s, 0.01))
+        wait_s = max(wait_s, 0.01)  # to Redis, a wait of 0 has no end
+        [found] = self._waiting.run([("BLPOP", self._prefix + box, wait_s)])
         return found[1] if found else None
 
     def close(self) -> None:
-        self._posting.client.close()
-        self._waiting.client.close()
+        self._posting.close()
+        self._waiting.close()
 
 
 class MemoryMail:

@@ -3,110 +3,97 @@
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
-from kvcluster.index.interface import Batch, Entry, Probe, Registry
-from kvcluster.keys.ranks import split_key
-from kvcluster.protocol.records import ShardRecord
-
-_SWEEP_ENTRIES = 4096
+from kvcluster.index.interface import Changes, Probe, Scanned, Write
+from kvcluster.protocol.records import ShardRecord, ShardStats
 
 
-@dataclass
-class _Term:
-    record: ShardRecord
-    expires_at: float
-    applied: int = 0
+class MemoryMembership:
+    """One machine has few shards, so a reader that has missed a change is given them all."""
 
-
-class MemoryIndex:
     def __init__(self, clock: Callable[[], float]) -> None:
+        self.epoch = b""
         self._clock = clock
-        self._lock = threading.Lock()
-        self._epoch = b""
-        self._terms: dict[str, _Term] = {}
-        self._blocks: dict[bytes, tuple[Entry, ...]] = {}
-        self._held: dict[bytes, set[tuple[bytes, Entry]]] = {}
-        self._retired: set[bytes] = set()
+        self._lock = threading.RLock()
+        self._shards: dict[str, tuple[ShardRecord, float]] = {}
+        """Each with the time at which it lapses."""
 
-    def heartbeat(self, record: ShardRecord, ttl_s: float) -> int | None:
+    def join(self, record: ShardRecord, ttl_s: float) -> bool:
         with self._lock:
-            now = self._clock()
-            if record.incarnation in self._retired:
-                return None
-            term = self._terms.get(record.name)
-            if term and term.record.incarnation != record.incarnation:
-                if term.expires_at > now and term.record.started_at > record.started_at:
-                    return None
-                self._retire(record.name)
-                term = None
-            if (
-                not term
-                or term.expires_at <= now
-                or term.record.fingerprint() != record.fingerprint()
-            ):
-                self._epoch = os.urandom(8)
-            applied = term.applied if term else 0
-            self._terms[record.name] = _Term(record, now + ttl_s, applied)
-            return applied
-
-    def publish(self, shard: str, incarnation: bytes, batch: Batch) -> bool:
-        with self._lock:
-            term = self._current(shard, incarnation)
-            if term is None or batch.number != term.applied + 1:
-                return term is not None and batch.number == term.applied
-            held = self._held.setdefault(incarnation, set())
-            for tag, block_hash in map(split_key, batch.removed):
-                entry = Entry(incarnation, tag, batch.tier)
-                held.discard((block_hash, entry))
-                self._remove(block_hash, entry)
-            for tag, block_hash in map(split_key, batch.added):
-                entry = Entry(incarnation, tag, batch.tier)
-                if (block_hash, entry) not in held:
-                    held.add((block_hash, entry))
-                    self._blocks[block_hash] = (*self._blocks.get(block_hash, ()), entry)
-            term.applied = batch.number
+            live = self._live().get(record.name)
+            if live and live.started_at > record.started_at:
+                return False
+            if not live or live.fingerprint() != record.fingerprint():
+                self.epoch = os.urandom(8)
+            self._shards[record.name] = record, self._clock() + ttl_s
             return True
+
+    def heartbeat(self, record: ShardRecord, ttl_s: float) -> bool:
+        with self._lock:
+            live = self._live().get(record.name)
+            is_same = live and (live.incarnation, live.term) == (record.incarnation, record.term)
+            return bool(is_same) and self.join(record, ttl_s)
 
     def withdraw(self, shard: str, incarnation: bytes) -> None:
         with self._lock:
-            if self._current(shard, incarnation):
-                self._retire(shard)
+            if (live := self._live().get(shard)) and live.incarnation == incarnation:
+                del self._shards[shard]
+                self.epoch = os.urandom(8)
 
-    def sweep(self) -> bool:
+    def changes(self, epoch: bytes) -> Changes:
         with self._lock:
-            for name, term in list(self._terms.items()):
-                if term.expires_at <= self._clock():
-                    self._retire(name)
-            if self._retired:
-                incarnation = next(iter(self._retired))
-                held = self._held.setdefault(incarnation, set())
-                for _ in range(min(len(held), _SWEEP_ENTRIES)):
-                    self._remove(*held.pop())
-                if not held:
-                    del self._held[incarnation]
-                    self._retired.remove(incarnation)
-            return bool(self._retired)
+            live, now = self._live().values(), self._clock()
+            shards = [] if epoch == self.epoch else [replace(each, stats=None) for each in live]
+            valid_s = min((until - now for _, until in self._shards.values()), default=0.0)
+            return Changes(self.epoch, epoch != self.epoch, shards, [], valid_s)
 
-    def probe(self, block_hashes: list[bytes]) -> Probe:
+    def stats(self, shards: list[str]) -> list[ShardStats | None]:
         with self._lock:
-            return Probe(self._epoch, [self._blocks.get(each, ()) for each in block_hashes])
+            live = self._live()
+            return [live[name].stats if name in live else None for name in shards]
 
-    def registry(self) -> Registry:
+    def _live(self) -> dict[str, ShardRecord]:
+        for name, (_, until) in list(self._shards.items()):
+            if until <= self._clock():
+                del self._shards[name]
+                self.epoch = os.urandom(8)
+        return {name: record for name, (record, _) in self._shards.items()}
+
+
+class MemoryBlocks:
+    """It loses nothing unless the membership goes with it, which every heartbeat then shows."""
+
+    def __init__(self, membership: MemoryMembership) -> None:
+        self._membership = membership
+        self._lock = threading.Lock()
+        self._values: dict[bytes, dict[bytes, bytes]] = {}
+
+    def read(self, keys: list[bytes], only: dict[int, list[bytes]]) -> Probe:
         with self._lock:
-            now = self._clock()
-            live = [term for term in self._terms.values() if term.expires_at > now]
-            valid_s = min((term.expires_at - now for term in live), default=0.0)
-            return Registry(self._epoch, [term.record for term in live], valid_s)
+            values = [dict(self._values.get(key, ())) for key in keys]
+        for at, fields in only.items():
+            values[at] = {field: values[at][field] for field in fields if field in values[at]}
+        return Probe(self._membership.epoch, values)
 
-    def _current(self, shard: str, incarnation: bytes) -> _Term | None:
-        term = self._terms.get(shard)
-        return term if term and term.record.incarnation == incarnation else None
+    def write(self, writer: bytes, writes: list[Write]) -> bool:
+        with self._lock:
+            for key, field, value in writes:
+                values = self._values.setdefault(key, {})
+                if value is None:
+                    values.pop(field, None)
+                else:
+                    values[field] = value
+                if not values:
+                    del self._values[key]
+        return True
 
-    def _retire(self, shard: str) -> None:
-        self._retired.add(self._terms.pop(shard).record.incarnation)
-        self._epoch = os.urandom(8)
+    def is_intact(self, writer: bytes) -> bool:
+        return True
 
-    def _remove(self, block_hash: bytes, entry: Entry) -> None:
-        if others := tuple(each for each in self._blocks.pop(block_hash, ()) if each != entry):
-            self._blocks[block_hash] = others
+    def scan(self, cursor: bytes) -> Scanned:
+        with self._lock:
+            return Scanned(b"", {key: list(values) for key, values in self._values.items()})
+
+    def remove(self, fields: dict[bytes, list[bytes]]) -> None:
+        self.write(b"", [Write(key, each, None) for key in fields for each in fields[key]])

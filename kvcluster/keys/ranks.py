@@ -1,6 +1,6 @@
-"""From a block's hash, which no rank affects, to the key of one rank's page of that block.
+"""From a block's id, which no rank affects, to the key of one rank's page of that block.
 
-storage key = slice tag (group number, then 11 bytes of the slice's digest) + block hash
+key = slice tag (group number, then 11 bytes of the slice's digest) + block id (see runs.py)
 """
 
 import hashlib
@@ -43,9 +43,9 @@ class RankHasher:
     def __init__(self, tag: bytes) -> None:
         self.tag = tag
 
-    def keys(self, block_hashes: Iterable[bytes]) -> list[bytes]:
+    def keys(self, block_ids: Iterable[bytes]) -> list[bytes]:
         tag = self.tag
-        return [tag + block_hash for block_hash in block_hashes]
+        return [tag + block_id for block_id in block_ids]
 
 
 def group_of(key: bytes) -> int:
@@ -57,5 +57,5 @@ def groups_of(keys: Iterable[bytes]) -> list[int]:
 
 
 def split_key(key: bytes) -> tuple[bytes, bytes]:
-    """The slice tag and the block hash."""
+    """The slice tag and the block id."""
     return key[:SLICE_TAG_BYTES], key[SLICE_TAG_BYTES:]

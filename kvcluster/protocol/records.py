@@ -132,6 +132,8 @@ class ShardRecord:
     incarnation: bytes
     started_at: float
     """Orders the incarnations of one shard."""
+    term: int = 0
+    """Counts its joins. Only the entries that it wrote in this term are good."""
     pid: int
     socket: str
     """Where processes on the shard's machine reach it, across its restarts."""

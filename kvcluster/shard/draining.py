@@ -8,6 +8,7 @@ from collections.abc import Collection
 
 from kvcluster.errors import UnavailableError
 from kvcluster.index.directory import Directory
+from kvcluster.index.spans import Span, by_block
 from kvcluster.keys.ranks import split_key
 from kvcluster.protocol.commands import Pin
 from kvcluster.shard.contents import Contents
@@ -76,16 +77,24 @@ class Drainer:
         with contextlib.suppress(UnavailableError):  # then all of it is sent
             for start in range(0, len(keys), _PROBE_KEYS):
                 some = keys[start : start + _PROBE_KEYS]
-                _, listed = self._directory.probe([split_key(key)[1] for key in some])
-                for key, entries in zip(some, listed, strict=True):
-                    holders = (e.incarnation for e in entries if key.startswith(e.slice_tag))
-                    if holder := next((each for each in holders if each in peers), None):
+                for key, holders in self._holders_of(some).items():
+                    if holder := min(holders.intersection(peers), default=None):
                         by_holder[holder].append(key)
         for holder, held in by_holder.items():
             with self._contents as store:
                 spills = store.spills.plan_for(holder, held)
             for spill in spills:
                 self._spiller.send(spill)
+
+    def _holders_of(self, keys: list[bytes]) -> dict[bytes, set[bytes]]:
+        ordered = sorted(keys)  # which brings the blocks of a run together
+        _, answers = self._directory.probe(list(Span.each_of([split_key(k)[1] for k in ordered])))
+        listed = (entries for runs in answers for entries in by_block(runs))
+        by_key = {
+            key: {e.incarnation for e in entries if e.is_page and key.startswith(e.slice_tag)}
+            for key, entries in zip(ordered, listed, strict=True)
+        }
+        return {key: by_key[key] for key in keys}
 
     def _move_pin(self, name: bytes, pin: Pinned, leaving: Collection[bytes]) -> list[bytes]:
         """Returns the keys that no peer has pinned."""

@@ -60,7 +60,7 @@ class Gossiper:
     def ask_all(self, leaving: Collection[bytes]) -> dict[bytes, Gossip]:
         """Hears from all who stay. This is for a drain, which cannot wait for their turns."""
         with contextlib.suppress(UnavailableError):
-            self._directory.refresh()
+            self._directory.current()
         self.shards = self._directory.last_known().shards
         gone = {self._incarnation, *leaving}
         self.hear({each: b"" if each in gone else self._ask(each) for each in self.shards})
@@ -71,7 +71,7 @@ class Gossiper:
         if contents.is_draining:
             return
         with contextlib.suppress(UnavailableError):  # the publisher reports the index's failures
-            self.shards = self._directory.probe([])[0].shards
+            self.shards = self._directory.current().shards
         asked = whom_to_ask(self._incarnation, self.shards, next(self._beats))
         answers = {each: self._ask(each) for each in asked}
         with contents:

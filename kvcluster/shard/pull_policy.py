@@ -9,8 +9,9 @@ import numpy as np
 
 from kvcluster.config.schema import Config
 from kvcluster.errors import DeviceStuckError, KVClusterError, PoolError, TransferError
-from kvcluster.index.directory import Directory, Members
+from kvcluster.index.directory import Directory
 from kvcluster.index.interface import disk_of
+from kvcluster.index.members import Members
 from kvcluster.memory.medium import Slots
 from kvcluster.protocol.records import RankRecord, ShardRecord
 from kvcluster.routing.pull_cost import MIN_TIMED_BYTES, Missing, PullCost, Puller, pull_cost

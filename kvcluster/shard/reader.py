@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcluster.keys.ranks import RankHasher
+from kvcluster.keys.runs import block_ids
 from kvcluster.protocol.engine import Chain
 from kvcluster.protocol.records import RankRecord
 from kvcluster.store.profiles import Profile
@@ -53,9 +54,10 @@ class Reader:
     def keys(self, block_hashes: list[bytes], *, own_only: bool = False) -> list[bytes]:
         """Returns the storage keys block by block, each with all its slices."""
         hashers = self._hashers[: self.num_own] if own_only else self._hashers
-        keys = [b""] * (len(block_hashes) * len(hashers))
+        ids = block_ids(block_hashes)
+        keys = [b""] * (len(ids) * len(hashers))
         for number, hasher in enumerate(hashers):
-            keys[number :: len(hashers)] = hasher.keys(block_hashes)
+            keys[number :: len(hashers)] = hasher.keys(ids)
         return keys
 
     def keeps(self, blocks: NDArray[np.intp], slices: NDArray[np.intp]) -> NDArray[np.bool_]:

@@ -1,16 +1,18 @@
 """Runs a `LoadPlan` against this shard's store, the index and the other shards."""
 
 import contextlib
+import heapq
 import time
 from collections.abc import Iterator, Mapping
-from itertools import groupby
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from kvcluster.errors import KVClusterError, TransferError
 from kvcluster.index.directory import Directory
-from kvcluster.index.interface import TierKind, disk_of
+from kvcluster.index.interface import Entry, TierKind, disk_of
+from kvcluster.index.members import Members
+from kvcluster.index.spans import Span
 from kvcluster.protocol.records import ShardRecord
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.reader import Reader
@@ -19,6 +21,8 @@ from kvcluster.shard.stream import RemotePages
 from kvcluster.store.load_plan import Fetch, LoadPlan, PageNumbers
 
 _MUCH_SLOWER = 10
+_MAX_HOLDERS = 32
+"""For one slice of one block. More would only make the plan slow."""
 
 
 class Search:
@@ -50,12 +54,12 @@ class Search:
             self.plan.see_here(store.has(self.plan.keys))
             on_disk = store.disk.has(self.plan.keys)
         try:
-            for blocks in self.plan.blocks_to_probe():
+            if blocks := self.plan.blocks_to_probe():
                 self._probe(directory, blocks)
         except KVClusterError:
             self.failure = "index"
             self._presume_siblings(directory)
-        if any(on_disk):  # last, or the probes would not look for faster copies
+        if any(on_disk):  # last, or the probe would not look for faster copies
             by_slice = np.reshape(on_disk, (len(self.block_hashes), -1)).T
             for tag, row in zip(self.reader.tags, by_slice, strict=True):
                 self._add_holder(Holder(self._own, True), np.flatnonzero(row).tolist(), tag)
@@ -125,15 +129,32 @@ class Search:
             raise TransferError("no other shard has the pages", reason)
         return found
 
-    def _probe(self, directory: Directory, blocks: list[int]) -> None:
-        members, listed = directory.probe([self.block_hashes[block] for block in blocks])
-        stop = 0
-        for entries, run in groupby(listed):  # neighbouring blocks mostly have the same holders
-            start, stop = stop, stop + len(list(run))
+    def _probe(self, directory: Directory, blocks: range) -> None:
+        members, [runs] = directory.probe([Span.of(self.block_hashes, blocks)])
+        for some, entries in runs:
+            by_slice: dict[bytes, list[Entry]] = {tag: [] for tag in self._slice_numbers}
             for entry in entries:
-                if entry.slice_tag in self._slice_numbers:
+                if entry.slice_tag in by_slice and entry.is_page:
+                    by_slice[entry.slice_tag].append(entry)
+            for tag, listed in by_slice.items():
+                for entry in self._likeliest(members, listed):
                     holder = Holder(members.shards[entry.incarnation], entry.tier is TierKind.DISK)
-                    self._add_holder(holder, blocks[start:stop], entry.slice_tag)
+                    self._add_holder(holder, slice(some.start, some.stop), tag)
+
+    def _likeliest(self, members: Members, entries: list[Entry]) -> list[Entry]:
+        """Keeps the worker's own shards, then this node's, and memory before disks."""
+        if len(entries) <= _MAX_HOLDERS:
+            return entries
+        worker, own = members.workers.get(self.reader.rank.worker), self._own
+        siblings = {shard for shard, _ in worker.ranks} if worker else set()
+
+        def distance(entry: Entry) -> tuple[bool, bool, bool, int]:
+            shard = entry.incarnation
+            is_far = members.shards[shard].placement.node_id != own.placement.node_id
+            turn = xxh3_64_intdigest(own.incarnation + shard)
+            return shard not in siblings, entry.tier is TierKind.DISK, is_far, turn
+
+        return heapq.nsmallest(_MAX_HOLDERS, entries, distance)
 
     def _presume_siblings(self, directory: Directory) -> None:
         """Without an index, each of the worker's other ranks may have any page of its slices."""

@@ -8,10 +8,11 @@ from functools import partial
 from kvcluster.background import Loop
 from kvcluster.config.schema import Config
 from kvcluster.errors import KVClusterError
-from kvcluster.index.directory import Directory
+from kvcluster.index.directory import Directory, beside
 from kvcluster.index.interface import INCARNATION_BYTES
 from kvcluster.index.mail import open_mail
 from kvcluster.index.opening import open_index
+from kvcluster.index.sweeper import Sweeper
 from kvcluster.memory.mapping import export_media
 from kvcluster.metrics.counters import Counters
 from kvcluster.pool.geometry import Footprint
@@ -95,12 +96,13 @@ class Shard:
                 contextlib.closing(Peers(partial(self._find, find_peer), timeouts.call_s, counters))
             )
             remotes = Remotes(incarnation, peers, transports, speeds, counters, timeouts.pull_s)
-            opened = open_index(config.redis_url, config.name, timeouts.index_s)
-            stack.callback(opened.close)
-            self._directory = directory = Directory(opened.index, time.monotonic)
-            self.publisher = publisher = Publisher(
-                opened.index, contents, self.describe, timeouts, counters
-            )
+            index = open_index(config.redis_url, config.name, timeouts.index_s)
+            stack.callback(index.close)
+            self._directory = directory = Directory(index, time.monotonic)
+            directory.watch(beside(incarnation))
+            self._sweeper = Sweeper(incarnation, index.blocks, directory)
+            self.publisher = publisher = Publisher(index, self.describe, timeouts, counters)
+            contents.listeners.append(publisher.hear)
 
             # What moves pages in the background. A save may wait for an offload for half of its
             # call's time, and so still gets an answer.
@@ -237,4 +239,6 @@ class Shard:
         self._leases.tidy()
         self._engines.tidy()
         with contextlib.suppress(KVClusterError):  # the publisher reports the index's failures
-            self._transports.tidy(self._directory.probe([])[0].shards)
+            members = self._directory.current()
+            self._transports.tidy(members.shards)
+            self._sweeper.step(members)

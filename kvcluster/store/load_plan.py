@@ -10,7 +10,7 @@ it went. The hit rule runs again on every answer, until each page of the hit is 
 Loads, an engine's lookup, prefetches and `replay` all run this one plan.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import reduce
 from itertools import chain
 from typing import NamedTuple
@@ -68,17 +68,11 @@ class LoadPlan:
         """Takes, for each of `keys`, whether this shard has it now."""
         self._here = np.frombuffer(bytearray(present), bool).reshape(self._here.shape)
 
-    def blocks_to_probe(self) -> Iterator[list[int]]:
-        """Yields the blocks to ask the index about; call `add_holder` before taking more. There
-        are two probes at most, and only one small one for a plain miss."""
-        limit = self._num_blocks
-        gap = shared_prefix(self._here.T.tolist(), self._tails, limit)
-        if gap < limit:
-            yield [gap]
-            if self.shared_blocks() == gap:
-                limit = gap
-        if self.hit() < limit:
-            yield np.flatnonzero(~self._here[:limit].all(axis=1)).tolist()
+    def blocks_to_probe(self) -> range:
+        """Returns the blocks to ask the index about, which are none if all of the hit is here."""
+        if self.hit() == self._num_blocks:
+            return range(0)
+        return range(int(self._here.all(axis=1).argmin()), self._num_blocks)
 
     def add_holder(self, holder: bytes, blocks: list[int] | slice, slice_number: int) -> None:
         if holder not in self._listed:

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.bookkeeping import bytes_per_page
-from benchmarks.filled_index import private_redis
+from benchmarks.redis_servers import private_redis
 
 
 @pytest.mark.slow

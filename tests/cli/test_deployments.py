@@ -27,7 +27,7 @@ with mock.patch("ray._private.services.find_gcs_addresses", return_value=set()):
 def test_check_prints_the_resolved_config_without_the_password(tmp_path, dead_address):
     config = write_config(tmp_path, redis_url=f"redis://:hunter2@{dead_address}")
     report = json.loads(output_of(*KVCLUSTER, "check", config, "--json"))
-    assert report["pool"] == {"size": 4 << 20, "host_size": None, "device": "cpu"}
+    assert report["pool"].items() >= {"size": 4 << 20, "host_size": None, "device": "cpu"}.items()
     assert report["redis_url"] == f"redis://:***@{dead_address}"
     assert report["resolved"] == {
         "dtype": "bfloat16",

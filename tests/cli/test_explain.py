@@ -92,7 +92,7 @@ def test_attention_pages_without_a_state(start, explain):
 
 
 def test_a_lost_shard_is_told_until_its_entries_are_swept(start, explain, monkeypatch):
-    monkeypatch.setattr("kvcluster.index.redis_index.RedisIndex.sweep", lambda _: False)
+    monkeypatch.setattr("kvcluster.index.sweeper.Sweeper.step", lambda *_: None)
     cluster = start()
     cluster.attach("b", node=1)
     with cluster.attach("a", node=0) as worker:

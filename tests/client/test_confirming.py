@@ -39,7 +39,11 @@ def test_every_rank_must_have_its_slice(redis_server):
         request = fresh_request(4 * BLOCK + 1)
         for worker, num_blocks in zip(ranks, (4, 2), strict=True):
             worker.save(request, random_kv(worker, num_blocks * BLOCK))
-        assert ClusterControls(cluster).confirm(request, "a", "v1", 1000) == (2 * BLOCK, 2 * BLOCK)
+        assert ClusterControls(cluster).confirm(request, "a", "v1", 1000) == (
+            2 * BLOCK,
+            2 * BLOCK,
+            0,
+        )
 
 
 def test_a_deployment_is_found_by_its_shard_on_this_machine(redis_server):

@@ -15,8 +15,8 @@ from kvcluster.client.identity import Identity
 from kvcluster.client.search import Found, HolderRun, hasher_for
 from kvcluster.client.selection import ALL, Selection
 from kvcluster.errors import RequestHashError
-from kvcluster.index.directory import Members
 from kvcluster.index.interface import Entry, TierKind
+from kvcluster.index.members import Members
 from kvcluster.metrics.counters import Counters
 from kvcluster.pool.parts import RankLayout
 from kvcluster.protocol.records import Placement, ShardRecord, ShardStats

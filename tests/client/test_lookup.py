@@ -32,17 +32,18 @@ def test_each_holders_share_of_a_long_prompt_is_exact(shards, on_a, on_b):
     }
 
 
-def test_a_lookup_takes_two_probes_at_most(shards, monkeypatch):
-    request, sizes = fresh_request(2048 * BLOCK), []
-    probe = shards._index.index.probe
+def test_a_lookup_reads_one_key_for_each_run_in_one_round_trip(shards, monkeypatch):
+    request, sizes, blocks = fresh_request(2048 * BLOCK), [], shards._index.blocks
+
+    def read(keys, only, read=blocks.read):
+        sizes.append(len(keys))
+        return read(keys, only)
+
     with shards.attach("a", node=0) as a:
         a.save(request, a.empty_kv(1000 * BLOCK))
-        shards.status()
-        monkeypatch.setattr(
-            shards._index.index, "probe", lambda h: sizes.append(len(h)) or probe(h)
-        )
+        monkeypatch.setattr(blocks, "read", read)
         assert shards.lookup(request).tokens == 1000 * BLOCK
-    assert sizes == [33, 63]
+    assert sizes == [32]
 
 
 def test_pages_are_found_after_their_engine_has_gone(shards):

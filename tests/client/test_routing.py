@@ -168,11 +168,11 @@ def test_a_batch_takes_the_round_trips_of_one_request(start, monkeypatch):
         worker.save(request, worker.empty_kv(16 * blocks))
     requests.append(Request([5000]))
     shards.status()
-    probes, probe = [], shards._index.index.probe
-    monkeypatch.setattr(shards._index.index, "probe", lambda h: probes.append(h) or probe(h))
+    probes, probe = [], shards._index.blocks.read
+    monkeypatch.setattr(shards._index.blocks, "read", lambda *a: probes.append(a) or probe(*a))
     found = shards.lookup_many(requests)
     routes = shards.route_many(requests)
-    assert len(probes) == 4
+    assert len(probes) == 2
     assert [each.tokens for each in found] == [1616, 528, 112, 0, 0]
     assert [each[0].local_tokens + each[0].pulled_tokens for each in routes] == [
         1616,

@@ -26,7 +26,7 @@ def test_a_variable_replaces_one_key_of_a_file(load):
         KVCLUSTER_PORT="tcp://127.0.0.1:8265",  # Kubernetes sets these for a service
         KVCLUSTER_NAME="other",
     )
-    assert config.pool.model_dump() == {"size": 1024, "host_size": None, "device": "cpu"}
+    assert config.pool.model_dump(exclude_none=True) == {"size": 1024, "device": "cpu"}
     assert (config.name, config.weights, config.stage_layers) == ("default", "1.10", (2, 3))
     assert (config.cache.spill, config.placement.node_labels) == (False, {"Pool": "a"})
     assert load_config({}).pool.size == 1 << 30

@@ -166,4 +166,4 @@ def test_a_new_config_and_version_are_reported_and_then_rolled_out(jobs):
 def test_down(jobs, ray_cluster, redis_server):
     assert jobs.report("down", "config.yaml") == {"name": NAME, "stopped": True}
     eventually(lambda: not live_actors(ray_cluster))
-    assert redis_server.client.keys(f"kvcluster:*:{NAME}:blocks") == []
+    assert redis_server.client.keys(f"kvcluster:*:{NAME}:blocks:*") == []

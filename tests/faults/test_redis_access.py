@@ -10,7 +10,7 @@ import pytest
 
 from kvcluster.errors import KVClusterError, UnavailableError
 from kvcluster.index.opening import require_index
-from kvcluster.index.redis_server import RedisServer
+from kvcluster.index.redis.server import RedisServer
 from tests.builders import eventually, fresh_request, kv_bytes, random_kv
 from tests.in_process import InProcessCluster
 from tests.redis_process import RedisProcess, free_port
@@ -77,16 +77,17 @@ def test_one_caller_at_a_time_waits_for_a_frozen_server(tmp_path):
 
         def ping():
             try:
-                with server.guarded() as client:
+                with server.guarded() as topology:
                     waiting.add(threading.get_ident())
                     peak.append(len(waiting))
                     try:
-                        return client.ping()
+                        return topology.primaries()[0].ping()
                     finally:
                         waiting.remove(threading.get_ident())
             except UnavailableError:
                 return False
 
+        eventually(ping)
         process.process.send_signal(signal.SIGSTOP)
         eventually(lambda: not ping())
         peak.clear()

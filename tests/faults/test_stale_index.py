@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from benchmarks.filled_index import hashes_of, keys_of
 from benchmarks.soak_faults import shard_records
-from kvcluster.index.interface import Batch, TierKind
+from kvcluster.index.entries import writer_of
+from kvcluster.index.interface import TierKind
 from kvcluster.index.opening import open_index
-from kvcluster.keys.hasher import BlockHasher
-from kvcluster.keys.ranks import RankHasher
+from kvcluster.index.run_table import RunTable
 from tests.builders import eventually
 from tests.faults.farm import PASSWORD, Saved, kill, stopped
 
@@ -20,21 +21,17 @@ pytestmark = pytest.mark.slow
 
 def test_a_late_publish_from_before_a_restart_is_ignored(farm, stack):
     cluster, saved = farm.cluster, Saved.at(farm.a)
-    index = stack.enter_context(
-        contextlib.closing(open_index(cluster.redis_url, cluster.name, 10))
-    ).index
+    index = stack.enter_context(contextlib.closing(open_index(cluster.redis_url, cluster.name, 10)))
     (old,) = (each for each in shard_records(cluster) if each.name == farm.a.shard)
-    rank = old.ranks[0]
-    hashes = BlockHasher(rank.profile.namespace).hash(saved.request).first(4)
-    keys = RankHasher(rank.slice_tags[0]).keys(hashes)
-    assert index.probe(hashes).entries[0][0].incarnation == old.incarnation
-    last = index.heartbeat(old, 1)
+    table = RunTable()
+    table.note(TierKind.CPU_POOL, keys_of(old, hashes_of(old, saved.request)), is_stored=True)
+    writes = table.take(writer_of(old), 9)
+    assert index.blocks.read([writes[0].key], {}).values == [{writes[0].field: writes[0].value}]
     kill(farm.process(farm.a))
     eventually(lambda: Saved.at(farm.a).hits(farm.b))
-    assert index.heartbeat(old, 60) is None
-    for number in (1, last, last + 1):
-        batch = Batch(number=number, tier=TierKind.CPU_POOL, added=keys, removed=[])
-        assert not index.publish(old.name, old.incarnation, batch)
+    assert not index.membership.heartbeat(old, 60)
+    assert not index.membership.join(old, 60)
+    index.blocks.write(writer_of(old), writes)
     assert (cluster.lookup(saved.request).tokens, saved.load(farm.b)) == (0, 0)
 
 

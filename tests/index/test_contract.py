@@ -1,165 +1,132 @@
 """One contract for every index."""
 
 import dataclasses
-import hashlib
 import time
-import uuid
 
-import pytest
-
-from kvcluster.index.interface import Batch, Entry, Index, TierKind
-from kvcluster.index.memory import MemoryIndex
-from kvcluster.index.opening import open_index
-from kvcluster.protocol.records import Placement, ShardRecord, ShardStats
-from kvcluster.rpc.calls import serve
+from kvcluster.index.directory import Directory
+from kvcluster.index.interface import TierKind
+from kvcluster.index.sweeper import Sweeper
+from kvcluster.protocol.records import ShardStats
 from tests.builders import eventually
+from tests.index.listing import LONG_S, OTHER_TAG, Lister, chain, holders, shard
 
-TAG, OTHER_TAG = b"\0" + b"t" * 11, b"\1" + b"u" * 11
-LONG_S = 600
-
-
-@pytest.fixture(params=["redis", "memory", "served"])
-def index(request, redis_server):
-    name = uuid.uuid4().hex
-    if request.param == "memory":
-        yield MemoryIndex(time.monotonic)
-        return
-    server = serve(name, Index, MemoryIndex(time.monotonic))
-    opened = open_index(
-        redis_server.url if request.param == "redis" else f"memory://{name}", name, 10
-    )
-    yield opened.index
-    opened.close()
-    server.close()
+STATS = ShardStats(pool_bytes=1, used_bytes=0, pages=0, leases=0, nccl_links=0, counters={})
 
 
-def shard(node=0, started_at=1.0):
-    return ShardRecord(
-        placement=Placement(node=node, node_id="n" * 8, slot=0, gpu=None),
-        incarnation=uuid.uuid4().bytes[:8],
-        started_at=started_at,
-        pid=1,
-        socket="socket",
-        tcp_address=("127.0.0.1", 1),
-        block_size=16,
-        timeouts={},
-        geometry=None,
-        ranks=(),
-        stored=(),
-        stats=None,
-    )
+def live(directory):
+    return list(directory.current().shards.values())
 
 
-def block(number):
-    return hashlib.sha256(str(number).encode()).digest()
-
-
-def publish(index, record, number, added=(), removed=(), tag=TAG, tier=TierKind.CPU_POOL):
-    added, removed = ([tag + block(each) for each in blocks] for blocks in (added, removed))
-    return index.publish(
-        record.name,
-        record.incarnation,
-        Batch(number=number, tier=tier, added=added, removed=removed),
-    )
-
-
-def entries(index, *blocks):
-    return [set(each) for each in index.probe([block(each) for each in blocks]).entries]
-
-
-def entry(record, tag=TAG, tier=TierKind.CPU_POOL):
-    return Entry(record.incarnation, tag, tier)
-
-
-def sweep(index):
-    while index.sweep():
-        pass
+def listed_fields(index):
+    cursor, fields = None, set()
+    while cursor != b"":
+        cursor, found = index.blocks.scan(cursor or b"")
+        fields.update(*found.values())
+    return fields
 
 
 def test_an_empty_index(index):
-    assert (index.registry().shards, entries(index, 1), entries(index)) == ([], [set()], [])
-    assert not index.sweep()
+    assert live(Directory(index, time.monotonic)) == []
+    assert (holders(index, chain(("a", 1))), holders(index, [])) == ([set()], [])
+    assert not listed_fields(index)
 
 
 def test_entries_name_incarnation_slice_and_tier(index):
-    a, b = shard(0), shard(1)
-    assert [index.heartbeat(each, LONG_S) for each in (a, b)] == [0, 0]
-    assert publish(index, a, 1, [1, 2])
-    assert publish(index, a, 2, [2], tag=OTHER_TAG)
-    assert publish(index, b, 1, [2], tier=TierKind.GPU_POOL)
-    second = {entry(a), entry(a, OTHER_TAG), entry(b, tier=TierKind.GPU_POOL)}
-    assert entries(index, 1, 2, 3) == [{entry(a)}, second, set()]
-    assert publish(index, a, 3, removed=[1, 2, 3])
-    assert entries(index, 1, 2) == [set(), second - {entry(a)}]
-    assert sorted(index.registry().shards, key=lambda each: each.name) == [a, b]
+    a, b, hashes = Lister(index, 0), Lister(index, 1), chain(("p", 3))
+    a.publish(hashes[:2])
+    a.publish(hashes, slice(1, 2), tag=OTHER_TAG)
+    b.publish(hashes, slice(1, 2), tier=TierKind.DISK)
+    second = {a.entry(), a.entry(OTHER_TAG), b.entry(tier=TierKind.DISK)}
+    assert holders(index, hashes) == [{a.entry()}, second, set()]
+    a.publish(hashes, is_stored=False)
+    assert holders(index, hashes) == [set(), second - {a.entry()}, set()]
 
 
-def test_one_batch_may_hold_two_slices_of_a_block(index):
-    a = shard()
-    index.heartbeat(a, LONG_S)
-    both = [TAG + block(1), OTHER_TAG + block(1)]
-    index.publish(
-        a.name, a.incarnation, Batch(number=1, tier=TierKind.CPU_POOL, added=both, removed=[])
-    )
-    assert entries(index, 1) == [{entry(a), entry(a, OTHER_TAG)}]
+def test_long_prompts_that_part_within_a_run_are_each_listed_to_the_block(index):
+    a = Lister(index)
+    first, second, third = (chain(("system", 70), (name, 1000)) for name in "xyz")
+    a.publish(first)
+    a.publish(second[:999])
+    counts = [sum(map(bool, holders(index, each))) for each in (first, second, third)]
+    assert counts == [1070, 999, 70]
+    a.publish(first, slice(70, None), is_stored=False)
+    assert [sum(map(bool, holders(index, each))) for each in (first, second)] == [70, 999]
+    a.publish(second, is_stored=False)
+    assert listed_fields(index) <= {a.writer}
+    assert index.blocks.is_intact(a.writer)
 
 
-def test_batches_apply_once_and_in_order(index):
-    a = shard()
-    assert not publish(index, a, 1, [1])
-    index.heartbeat(a, LONG_S)
-    assert not publish(index, a, 2, [2])
-    assert publish(index, a, 1, [1])
-    assert publish(index, a, 1, [1])
-    assert publish(index, a, 2, [1])
-    assert index.probe([block(1), block(2)]).entries == [(entry(a),), ()]
-    assert publish(index, a, 3, removed=[1])
-    assert not publish(index, a, 2, [1])
-    assert (entries(index, 1), index.heartbeat(a, LONG_S)) == ([set()], 3)
+def test_only_the_fields_that_are_named_are_read(index):
+    a, b = Lister(index, 0), Lister(index, 1)
+    for each in (a, b):
+        each.note(chain(("p", 1)))
+    [ours], [theirs] = (each.table.take(each.writer, 9) for each in (a, b))
+    index.blocks.write(a.writer, [ours])
+    index.blocks.write(b.writer, [theirs])
+    _, (both, one) = index.blocks.read([ours.key] * 2, {1: [ours.field, b"absent"]})
+    assert (len(both), one) == (2, {ours.field: ours.value})
 
 
 def test_a_restarted_shard_voids_its_predecessor_and_its_late_writes(index):
-    old, new = shard(started_at=1), shard(started_at=2)
-    index.heartbeat(old, LONG_S)
-    publish(index, old, 1, [1])
-    assert index.heartbeat(new, LONG_S) == 0
-    sweep(index)
-    assert not publish(index, old, 2, [2])
-    assert index.heartbeat(old, LONG_S) is None
-    index.withdraw(old.name, old.incarnation)
-    assert (index.registry().shards, entries(index, 1, 2)) == ([new], [set(), set()])
+    old, hashes = Lister(index, started_at=1), chain(("p", 2))
+    old.publish(hashes[:1])
+    new = shard(started_at=2)
+    assert not index.membership.heartbeat(new, LONG_S)
+    assert index.membership.join(new, LONG_S)
+    old.publish(hashes)
+    assert not index.membership.heartbeat(old.record, LONG_S)
+    assert not index.membership.join(old.record, LONG_S)
+    index.membership.withdraw(new.name, old.record.incarnation)
+    assert (live(Directory(index, time.monotonic)), holders(index, hashes)) == ([new], [set()] * 2)
 
 
-def test_a_lapsed_shard_leaves_the_registry_and_is_swept_alone(index):
-    dead, live = shard(0), shard(1)
-    for each in (dead, live):
-        index.heartbeat(each, LONG_S)
-    for number in range(6):
-        publish(index, dead, number + 1, range(1000 * number, 1000 * number + 1000))
-    publish(index, live, 1, [7])
-    index.heartbeat(dead, 0.01)
-    eventually(lambda: index.registry().shards == [live])
-    sweep(index)
-    assert entries(index, *range(6000)) == [{entry(live)} if n == 7 else set() for n in range(6000)]
+def test_a_new_term_voids_the_entries_of_the_last(index):
+    a, hashes = Lister(index), chain(("p", 1))
+    a.publish(hashes)
+    assert index.membership.join(dataclasses.replace(a.record, term=1), LONG_S)
+    assert not index.membership.heartbeat(a.record, LONG_S)
+    assert holders(index, hashes) == [set()]
 
 
-def test_a_withdrawn_shard_starts_a_new_term_once_swept(index):
-    a = shard()
-    index.heartbeat(a, LONG_S)
-    publish(index, a, 1, [1])
-    index.withdraw(a.name, a.incarnation)
-    assert (index.registry().shards, index.heartbeat(a, LONG_S)) == ([], None)
-    sweep(index)
-    assert (index.heartbeat(a, LONG_S), entries(index, 1)) == (0, [set()])
+def test_a_lapsed_shard_leaves_must_join_again_and_is_swept_alone(index):
+    kept, dead, hashes = Lister(index, 0), Lister(index, 1), chain(("p", 6000))
+    directory = Directory(index, time.monotonic)
+    dead.publish(hashes)
+    kept.publish(hashes[:7])
+    assert len(live(directory)) == 2
+    assert index.membership.heartbeat(dead.record, 0.01)
+    eventually(lambda: live(directory) == [kept.record])
+    assert holders(directory, hashes) == [{kept.entry()}] * 7 + [set()] * 5993
+    assert not index.membership.heartbeat(dead.record, LONG_S)
+
+    def is_swept():  # a key that moves between primaries can slip through one pass
+        sweeper = Sweeper(kept.record.incarnation, index.blocks, directory)
+        for _ in range(9):
+            sweeper.step(directory.current())
+        return {field[: len(kept.writer)] for field in listed_fields(index)} == {kept.writer}
+
+    eventually(is_swept)
+    assert holders(directory, hashes[:7]) == [{kept.entry()}] * 7
 
 
-def test_the_epoch_changes_with_the_registry_but_not_with_stats(index):
-    a = shard()
-    stats = ShardStats(pool_bytes=1, used_bytes=0, pages=0, leases=0, nccl_links=0, counters={})
-    epochs = [index.probe([]).epoch]
-    for record in (a, dataclasses.replace(a, stats=stats), dataclasses.replace(a, pid=2)):
-        index.heartbeat(record, LONG_S)
-        epochs.append(index.probe([]).epoch)
-    index.withdraw(a.name, a.incarnation)
-    epochs.append(index.registry().epoch)
-    assert [epochs.index(each) for each in epochs] == [0, 1, 1, 3, 4]
+def test_a_reader_follows_every_change(index):
+    directory, (a, b) = Directory(index, time.monotonic), (shard(0), shard(1))
+    for each in (a, b):
+        index.membership.join(each, LONG_S)
+    assert live(directory) == [a, b]
+    assert index.membership.heartbeat(changed := dataclasses.replace(a, pid=2), LONG_S)
+    assert live(directory) == [changed, b]
+    index.membership.withdraw(b.name, b.incarnation)
+    index.membership.join(c := shard(2), LONG_S)
+    assert live(directory) == live(Directory(index, time.monotonic)) == [changed, c]
+
+
+def test_stats_change_no_epoch_and_are_read_only_on_request(index):
+    directory, a = Directory(index, time.monotonic), shard()
+    index.membership.join(a, LONG_S)
+    members = directory.current()
+    index.membership.heartbeat(with_stats := dataclasses.replace(a, stats=STATS), LONG_S)
+    assert index.blocks.read([], {}).epoch == members.epoch
+    assert directory.current() is members
+    assert list(directory.refresh().shards.values()) == [with_stats]
+    assert index.membership.stats([a.name, "absent"]) == [STATS, None]

@@ -6,8 +6,10 @@ import time
 import pytest
 
 import kvcluster
+from benchmarks.soak_gauges import index_entries
 from kvcluster import Lookup
-from kvcluster.index.redis_index import RedisIndex
+from kvcluster.index.redis.blocks import RedisBlocks
+from kvcluster.index.redis.membership import RedisMembership
 from kvcluster.shard import publisher
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.shard import Shard
@@ -35,14 +37,14 @@ def saved(worker):
 
 
 def test_a_shard_counts_as_serving_only_once_its_model_is_listed(server, monkeypatch):
-    is_beating, heartbeat, adopt = threading.Event(), RedisIndex.heartbeat, Contents.prepare
+    is_beating, heartbeat, adopt = threading.Event(), RedisMembership.join, Contents.prepare
 
     def slow_heartbeat(*arguments):
         is_beating.set()
         time.sleep(0.2)
         return heartbeat(*arguments)
 
-    monkeypatch.setattr(RedisIndex, "heartbeat", slow_heartbeat)
+    monkeypatch.setattr(RedisMembership, "join", slow_heartbeat)
     monkeypatch.setattr(Contents, "prepare", lambda *given: is_beating.wait() and adopt(*given))
     with InProcessCluster(server.url, nodes=1, timeouts={"heartbeat_s": 60}) as shards:
         assert shards.status()["model"] == shards.geometry.model.name
@@ -63,10 +65,33 @@ def test_after_a_flush(server, shards):
     assert shards.counters(0)["index_rebuilds"] == 1
 
 
-def test_after_redis_evicts_only_the_entries(server, shards):
+@pytest.mark.parametrize("part", ["blocks:*", "records", "lives", "expiry", "changes"])
+def test_after_redis_evicts_one_part(server, shards, part):
     request = saved(shards.attach("a", node=0))
-    server.client.delete(f"kvcluster:1:{shards.name}:blocks")
-    eventually(lambda: shards.lookup(request).tokens == 64)
+    server.client.delete(*server.client.keys(f"kvcluster:*:{part}"))
+    eventually(lambda: any(shards.counters(node).get("index_rebuilds") for node in (0, 1)))
+    eventually(lambda: len(shards.status()["shards"]) == 2 and shards.lookup(request).tokens == 64)
+
+
+def test_an_entry_that_redis_has_evicted_is_sent_again_in_time(server, monkeypatch):
+    monkeypatch.setattr(publisher, "_REPEAT_S", 0.1)
+    with InProcessCluster(server.url, nodes=1) as shards:
+        request = saved(shards.attach("a"))
+        [key] = (each for each in server.client.keys("*:blocks:*") if not each.endswith(b"{0}"))
+        server.client.delete(key)
+        eventually(lambda: shards.lookup(request).tokens == 64)
+        assert "index_rebuilds" not in shards.counters(0)
+
+
+@pytest.mark.parametrize("node", [0, 1])
+def test_what_a_shard_that_has_gone_listed_is_swept(server, shards, node):
+    kept = saved(shards.attach("a", node=1 - node))
+    with shards.attach("b", node=node) as worker:
+        saved(worker)
+    assert index_entries(server.client) == 8
+    shards.stop(node)
+    eventually(lambda: index_entries(server.client) == 4)
+    assert shards.lookup(kept).tokens == 64
 
 
 def test_local_hits_go_on_during_an_outage(server, shards):
@@ -110,21 +135,21 @@ def test_a_full_redis_still_hears_of_evictions(server, shards):
     a.save(fresh_request(16), random_kv(a, 16))
     eventually(lambda: shards.shards[0].publisher.failure)
     kept = saved(a)
-    eventually(lambda: not server.client.keys("*:held:*"))
+    eventually(lambda: not index_entries(server.client))
     server.client.config_set("maxmemory", 0)
     eventually(lambda: shards.lookup(kept).tokens == 64)
     assert shards.lookup(evicted).tokens == 0
 
 
 def test_a_save_waits_for_its_own_pages_but_not_for_a_long_list_of_evictions(server, monkeypatch):
-    monkeypatch.setattr(publisher, "_BATCH_KEYS", 2)
-    resume, publish = threading.Event(), RedisIndex.publish
+    monkeypatch.setattr(publisher, "_BATCH_ENTRIES", 1)
+    resume, write = threading.Event(), RedisBlocks.write
 
-    def hold_removals(index, shard, incarnation, batch):
-        assert batch.added or resume.wait(60)
-        return publish(index, shard, incarnation, batch)
+    def hold_removals(blocks, writer, writes):
+        assert writes[0].value or resume.wait(60)
+        return write(blocks, writer, writes)
 
-    monkeypatch.setattr(RedisIndex, "publish", hold_removals)
+    monkeypatch.setattr(RedisBlocks, "write", hold_removals)
     timeouts = {"index_s": 60, "call_s": 120, "heartbeat_s": 60}
     with InProcessCluster(server.url, 1, 6 * TINY_PAGE_BYTES, timeouts=timeouts) as shards:
         a = shards.attach("a")

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from kvcluster.errors import UnavailableError
-from kvcluster.shard.link_speeds import MeasuredSpeeds
 from kvcluster.shard.read_leases import ReadLeases
+from kvcluster.shard.remote_read import Holder
 from kvcluster.shard.search import Search
 from kvcluster.transport.tcp.client import TcpTransport
 from tests.builders import TINY_PAGE_BYTES, eventually, fresh_request, kv_bytes, random_kv
@@ -128,13 +128,13 @@ def test_concurrent_loads_of_one_prefix_share_one_pull(shards, workers):
 
 
 def test_pullers_spread_over_equal_owners(shards):
-    owners = {shard.incarnation: shard.describe() for shard in shards.shards.values()}
+    owners = {shard.incarnation: Holder(shard.describe()) for shard in shards.shards.values()}
     reader = SimpleNamespace(keys=lambda _: [], tails=[None], tags=[])
-    remotes, chosen = SimpleNamespace(speeds=MeasuredSpeeds()), set()
+    remotes, chosen = SimpleNamespace(speed_of=lambda _: 1e9), set()
     for number in range(200):
         own = SimpleNamespace(incarnation=b"%d" % number, placement=SimpleNamespace(node_id="far"))
         search = Search(own, remotes, reader, [], 1)
-        search.shards = owners
+        search.holders = owners
         chosen.add(search.choose(dict.fromkeys(owners, 1)))
     assert chosen == set(owners)
 

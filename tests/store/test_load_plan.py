@@ -70,12 +70,10 @@ def test_pages_lost_in_mid_stream_come_from_another_holder():
     assert plan.hit() == 2
 
 
-def test_a_plain_miss_takes_one_small_probe_and_a_local_hit_none():
-    assert list(plan_of(100).blocks_to_probe()) == [[0]]
-    assert list(plan_of(3, here=range(3)).blocks_to_probe()) == []
-    probes = (plan := plan_of(4, here=[0])).blocks_to_probe()
-    plan.add_holder(b"a", next(probes), 0)
-    assert list(probes) == [[1, 2, 3]]
+def test_the_index_is_asked_from_the_first_block_that_is_not_here():
+    assert plan_of(100).blocks_to_probe() == range(100)
+    assert not plan_of(3, here=range(3)).blocks_to_probe()
+    assert plan_of(4, here=[0, 2]).blocks_to_probe() == range(1, 4)
 
 
 def test_ranges_group_pages_by_tier_and_slice():

@@ -91,7 +91,7 @@ def test_a_damaged_page_is_counted_dropped_and_explained(start):
     assert (counters["damaged_disk_pages"], counters["failed_pulls.disk"]) == (BLOCKS, 1)
     assert "checksum" in disk_of(cluster).failure
     eventually(lambda: not cluster.lookup(request).tokens)
-    explainer = Explainer(cluster._index.index, cluster._commander, cluster._directory.refresh())
+    explainer = Explainer(cluster._index.blocks, cluster._commander, cluster._directory.refresh())
     assert explainer.explain(request, None).reason == "damaged"
 
 

@@ -194,7 +194,7 @@ def test_the_index_gets_the_disks_pages_again_after_it_has_lost_them(start, redi
     cluster = start()
     prompts = only_on_disk(cluster, cluster.attach("a"), 3)
     shard = cluster.shards[0]
-    cluster._index.index.withdraw("node0-cpu0", shard.incarnation)
+    cluster._index.membership.withdraw("node0-cpu0", shard.incarnation)
     eventually(lambda: cluster.counters(0).get("index_rebuilds"))
     eventually(lambda: [cluster.lookup(each).tokens for each, _ in prompts] == [TOKENS] * 3)
 

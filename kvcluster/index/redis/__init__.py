@@ -1,0 +1,1 @@
+"""The index in a lone Redis, under Sentinel, or in a Redis Cluster."""
