@@ -100,7 +100,7 @@ def random_members(rng):
         )
         for number, ranks in enumerate(placed)
     ]
-    return Members(b"", shards, 0)
+    return Members(b"", shards)
 
 
 def found_in(profile, request, spans, **fields):
@@ -184,7 +184,7 @@ def shared_prompt(num_workers):
         (Entry(each.incarnation, rank.slice_tags[0], TierKind.GPU_POOL), range(8 if n else 16))
         for n, each in enumerate(shards)
     ]
-    return Members(b"", shards, 0), {rank.profile: found_in(rank.profile, request, spans)}, request
+    return Members(b"", shards), {rank.profile: found_in(rank.profile, request, spans)}, request
 
 
 def test_the_hit_rule_runs_once_for_each_distinct_holding(scheduler, monkeypatch):
