@@ -1,8 +1,9 @@
 """Invalidates pages on every shard of a deployment."""
 
+import contextlib
 import os
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -15,6 +16,11 @@ from kvcluster_actors.calls import NoSuchActorError, call_shards, find_actor, re
 from kvcluster_actors.names import namespace_of, shard_actor_names
 
 _RETRY_S = 0.1
+
+
+class _Call(NamedTuple):
+    actor: Any
+    pending: Any
 
 
 def invalidate(config: Config, selector: Selector, roll_call: RollCall) -> int:
@@ -47,29 +53,26 @@ def _record(config: Config, news: Ledger) -> bool:
 
 
 def _round(config: Config, *arguments: object) -> int:
-    """A shard that does not answer is killed. Its successor then answers for it."""
-    num_pages, done = 0, set[str]()
-    killed: set[str] = set()
-    deadline = time.monotonic() + config.timeouts.invalidate_s
+    """A shard that neither answers nor is at work on it is killed. Its successor then answers."""
+    num_pages, done, killed = 0, set[str](), set[str]()
+    timeouts, calls = config.timeouts, dict[str, _Call]()
+    deadline = time.monotonic() + timeouts.invalidate_s
     while names := set(shard_actor_names(config.name)) - done:
+        calls = {name: call for name, call in calls.items() if name in names}
         if time.monotonic() > deadline:
-            raise UnavailableError(
-                f"{', '.join(sorted(names))} neither acknowledged nor could be fenced off, "
-                "so it may still serve those pages; invalidate again"
-            )
-        calls: dict[str, tuple[Any, Any]] = {}
-        for name in names:
+            raise _overdue(names, busy=set(calls))
+        for name in names - calls.keys():
             try:
                 actor = find_actor(name, namespace_of(config.name), deadline)
             except NoSuchActorError:  # it has just gone for good
                 continue
-            calls[name] = actor, actor.invalidate.remote(*arguments)
-        waiting = [pending for _, pending in calls.values()]
-        _, silent = ray.wait(waiting, num_returns=len(waiting), timeout=config.timeouts.lapse_s)
-        for name, (actor, pending) in calls.items():
-            if pending not in silent:
+            calls[name] = _Call(actor, actor.invalidate.remote(*arguments))
+        silent, busy = _wait(calls, timeouts.lapse_s)
+        for name in calls.keys() - busy:
+            actor, pending = calls.pop(name)
+            if name not in silent:
                 try:
-                    num_pages += result(pending, config.timeouts.call_s, name)
+                    num_pages += result(pending, timeouts.call_s, name)
                     done.add(name)
                 except UnavailableError:  # restarting already
                     time.sleep(_RETRY_S)
@@ -77,3 +80,37 @@ def _round(config: Config, *arguments: object) -> int:
                 killed.add(name)
                 ray.kill(actor, no_restart=False)
     return num_pages
+
+
+def _wait(calls: dict[str, _Call], timeout_s: float) -> tuple[set[str], set[str]]:
+    """Returns the shards that have not answered, and those of them that are still freeing pages."""
+
+    def await_answers() -> set[str]:
+        waiting = [call.pending for call in calls.values()]
+        _, silent = ray.wait(waiting, num_returns=len(waiting), timeout=timeout_s / 2)
+        return {name for name, call in calls.items() if call.pending in silent}
+
+    actors = {name: calls[name].actor for name in await_answers()}
+    asked = {
+        name: actor.is_invalidating.remote()
+        for name, actor in actors.items()
+        if hasattr(actor, "is_invalidating")  # an older release's lacks it
+    }
+    silent, busy = await_answers(), set[str]()
+    for name in silent & asked.keys():
+        with contextlib.suppress(UnavailableError):
+            if result(asked[name], 0, name):
+                busy.add(name)
+    return silent, busy
+
+
+def _overdue(names: set[str], busy: set[str]) -> UnavailableError:
+    if stuck := names - busy:
+        return UnavailableError(
+            f"{', '.join(sorted(stuck))} neither acknowledged nor could be fenced off, "
+            "so it may still serve those pages; invalidate again"
+        )
+    return UnavailableError(
+        f"{', '.join(sorted(busy))} no longer serves those pages, but has not freed them all "
+        "within timeouts.invalidate_s; invalidate again"
+    )

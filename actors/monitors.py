@@ -58,9 +58,8 @@ class ShardMonitor:
         values = (
             metric_values(record.stats, len(record.ranks)) | self._shard.engine_counts.snapshot()
         )
-        self._exporter.export(
-            values | tenant_values(record.stats, self._shard.tenants(), self._tenants)
-        )
+        tenants = self._shard.tenants(self._tenants.chosen)
+        self._exporter.export(values | tenant_values(record.stats, tenants, self._tenants))
         for transport, seconds in self._shard.take_transfer_times():
             self._exporter.observe((catalogue.TRANSFER_SECONDS, (transport,)), seconds)
         title = f"{self._actor!r}: {describe_ranks(record.ranks)}"

@@ -1,7 +1,6 @@
 """The shard actor."""
 
 import ctypes
-import gc
 import pickle
 import threading
 import time
@@ -16,6 +15,7 @@ from kvcluster.errors import UnavailableError
 from kvcluster.protocol.peer import PeerApi
 from kvcluster.protocol.records import Geometry, Placement, ShardRecord
 from kvcluster.rpc.calls import proxy
+from kvcluster.shard.collector import Collector
 from kvcluster.shard.shard import Shard
 from kvcluster.store.disk.ledger import Ledger
 from kvcluster.store.disk.roll_call import Notice, SlabReport
@@ -26,7 +26,6 @@ from kvcluster_actors.names import namespace_of
 from kvcluster_actors.release import Release
 
 _LIBC = ctypes.CDLL(None)
-_YOUNG_OBJECTS = 20_000
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,7 @@ class ShardActor:
         self._fences = Fences(time.monotonic)
         self._peers: dict[str, tuple[bytes, Any]] = {}
         self._monitor: ShardMonitor | None = None
+        self._collector: Collector | None = None
 
     def __repr__(self) -> str:
         name, gpu = f"{self._config.name}/{self._placement.name}", self._placement.gpu
@@ -74,7 +74,7 @@ class ShardActor:
                     self._fences,
                 )
                 self._monitor = ShardMonitor(self._config.name, self._shard, self)
-                _calm_collector()
+                self._collector = Collector(self._shard.contents)
             if geometry:
                 self._shard.adopt(geometry)
             shard = self._shard
@@ -96,6 +96,8 @@ class ShardActor:
         with self._lock:
             if self._monitor:
                 self._monitor.close()
+            if self._collector:
+                self._collector.close()
             if self._shard:
                 self._shard.close()
                 self._shard = None
@@ -105,6 +107,11 @@ class ShardActor:
         self._fences.set(selector, token, hold_s)
         shard = self._shard
         return shard.invalidate(selector, token, hold_s) if shard else 0
+
+    def is_invalidating(self) -> bool:
+        """True if it has lately freed a slice, so that its silence about `invalidate` is work."""
+        shard = self._shard
+        return shard is not None and shard.sweeping.idle_s < self._config.timeouts.lapse_s
 
     def record_invalidation(self, news: Ledger, timeout_s: float) -> bool:
         """True once this shard's disk has it for good."""
@@ -126,13 +133,6 @@ class ShardActor:
             actor = find_actor(shard.placement.actor_name, namespace, deadline)
             found = self._peers[shard.name] = shard.incarnation, actor
         return proxy(PeerApi, partial(call_peer, found[1], deadline))
-
-
-def _calm_collector() -> None:
-    """A full collection would stop every load for 60 ms to look at Ray's modules, and the young
-    ones would look at a large request's pages many times over."""
-    gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 def _trim_heap() -> None:

@@ -8,7 +8,7 @@ import typer
 from kvcluster.cli.main import main
 
 NAMES = (
-    *("transfer", "disk", "lookup", "keys", "pool", "bookkeeping", "vllm", "gpu"),
+    *("transfer", "disk", "lookup", "keys", "pool", "bookkeeping", "stalls", "vllm", "gpu"),
     *("gpu-check", "soak", "step-cache", "blend", "charts"),
 )
 

@@ -5,6 +5,7 @@ import gc
 import time
 import tracemalloc
 import uuid
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -22,7 +23,7 @@ from kvcluster.deploy.resolving import resolve_geometry
 from kvcluster.protocol.records import Placement
 from kvcluster.shard.shard import Shard
 
-_SHAPE = Shape(layers=1, kv_heads=1, head_dim=8)
+SHAPE = Shape(layers=1, kv_heads=1, head_dim=8)
 _PROMPT_BLOCKS = {"long_prompts": 512, "short_prompts": 32}
 _TURNOVERS = 3
 _LIMIT_BYTES = 500
@@ -39,29 +40,41 @@ def run(num_pages: int) -> Report:
     return report
 
 
-def bytes_per_page(url: str, num_pages: int, num_blocks: int) -> list[float]:
-    """After each turnover. The shard is in this process, and has the default policy."""
-    model = model_of(_SHAPE)
+@contextlib.contextmanager
+def lone_shard(
+    url: str,
+    num_pages: int,
+    timeouts: dict[str, float],
+    before_layout: Callable[[], None] = lambda: None,
+) -> Iterator[tuple[str, Shard]]:
+    """Yields a deployment's name, and its one shard, which runs in this process."""
     config = load_config(
         {
             "name": uuid.uuid4().hex,
             "redis_url": url,
-            "pool": {"size": (num_pages + 1) * _SHAPE.page_bytes, "device": "cpu"},
-            "timeouts": {"index_s": 10, "call_s": 20},  # tracing makes everything slow
+            "pool": {"size": (num_pages + 1) * SHAPE.page_bytes, "device": "cpu"},
+            "timeouts": timeouts,
         }
     )
-    geometry: Any = resolve_geometry(config, model)
+    geometry: Any = resolve_geometry(config, model_of(SHAPE))
     placement = Placement(node=0, node_id="0" * 8, slot=0, gpu=None)
-    with contextlib.ExitStack() as stack:
-        shard = Shard(config, placement, "127.0.0.1", "", _no_peer)
-        stack.callback(shard.close)
-        tracemalloc.start()
-        stack.callback(tracemalloc.stop)
+    with contextlib.closing(Shard(config, placement, "127.0.0.1", "", _no_peer)) as shard:
+        before_layout()
         shard.adopt(geometry)
         while shard.publisher.failure:
             time.sleep(0.05)
+        yield config.name, shard
+
+
+def bytes_per_page(url: str, num_pages: int, num_blocks: int) -> list[float]:
+    """After each turnover. The shard has the default policy."""
+    model = model_of(SHAPE)
+    with contextlib.ExitStack() as stack:
+        timeouts = {"index_s": 10.0, "call_s": 20.0}  # tracing makes everything slow
+        name, shard = stack.enter_context(lone_shard(url, num_pages, timeouts, tracemalloc.start))
+        stack.callback(tracemalloc.stop)
         fixed = -_traced_bytes()
-        cluster = stack.enter_context(kvcluster.connect(config.name, redis_url=url))
+        cluster = stack.enter_context(kvcluster.connect(name, redis_url=url))
         worker = cluster.attach("engine", node=0, model=model)
         _save_new_prompts(worker, 1, 1)
         fixed += _traced_bytes()  # of the engine's side, and of connections

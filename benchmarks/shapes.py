@@ -23,7 +23,7 @@ LLAMA_8B = Shape(32, 8, 128)
 SMALL = Shape(8, 2, 64)
 
 
-def model_of(shape: Shape) -> ModelSpec:
+def model_of(shape: Shape, weights: str = "benchmark") -> ModelSpec:
     config = {
         "model_type": "llama",
         "num_hidden_layers": shape.layers,
@@ -32,4 +32,4 @@ def model_of(shape: Shape) -> ModelSpec:
         "vocab_size": VOCAB_SIZE,
         "dtype": "bfloat16",
     }
-    return ModelSpec.from_hf(config, weights="benchmark")
+    return ModelSpec.from_hf(config, weights=weights)

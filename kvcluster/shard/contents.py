@@ -16,6 +16,11 @@ from kvcluster.store.pins import Pins
 from kvcluster.store.records import Event, Reservation
 from kvcluster.store.reserving import WouldLosePagesError
 from kvcluster.store.tiered_store import TieredStore
+from kvcluster.store.voids import Invalidation
+
+REST_S = 0.001
+"""Between slices of long work. Python's locks are not fair, so without it no other thread might
+get the shard's lock, and each would wait 5 ms for the GIL after every call that blocks."""
 
 Reserver = Callable[[TieredStore, Container[int]], Reservation]
 """Calls one of the store's `begin_` methods, with the tiers that are to be protected."""
@@ -74,11 +79,19 @@ class Contents:
                     if not self._outlets[refusal.tier].wait(refusal.num_bytes, since):
                         protected.remove(refusal.tier)
 
-    def invalidate(self, selector: Selector, token: bytes, hold_s: float) -> int:
-        """Drops matching pages, and takes no more for `hold_s` or until `token` comes again."""
+    def invalidate(self, selector: Selector, token: bytes, hold_s: float) -> Invalidation:
+        """Voids matching pages, and takes no more for `hold_s` or until `token` comes again."""
         with self as store:
             self._fences.set(selector, token, hold_s)
-            return store.invalidate(selector)
+            return store.sweeper.invalidate(selector)
+
+    def in_slices(self, step: Callable[[TieredStore], bool]) -> None:
+        """Calls `step` under the lock until it returns False, and lets others in between."""
+        while True:
+            with self as store:
+                if not step(store):
+                    return
+            time.sleep(REST_S)
 
     def __enter__(self) -> TieredStore:
         self._lock.acquire()

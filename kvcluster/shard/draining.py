@@ -11,7 +11,7 @@ from kvcluster.index.directory import Directory
 from kvcluster.index.spans import Span, by_block
 from kvcluster.keys.ranks import split_key
 from kvcluster.protocol.commands import Pin
-from kvcluster.shard.contents import Contents
+from kvcluster.shard.contents import REST_S, Contents
 from kvcluster.shard.gossip import Gossiper
 from kvcluster.shard.spiller import Spiller
 from kvcluster.store.pins import Pinned
@@ -41,10 +41,7 @@ class Drainer:
         """Returns the bytes that went to peers, and those of which this shard has the only copy."""
         contents = self._contents
         with self._lock:
-            with contents:
-                pins = contents.pins.current()
-                for name in pins:
-                    contents.pins.set(name, [], 0)
+            pins = self._take_pins()
             deadline = time.monotonic() + self._patience_s
             self._await_leases(deadline)
             self._leave_to_holders(self._gossiper.ask_all(leaving))
@@ -55,11 +52,25 @@ class Drainer:
             while contents.is_draining and num_fruitless < 2 and self._bytes_only_here():
                 self._await_leases(max(deadline, time.monotonic() + 10 * _LEASE_POLL_S))
                 num_fruitless = 0 if self._send_the_rest(leaving) else num_fruitless + 1
-            with contents:
-                after = self._bytes_only_here()
-                for name, keys in unmoved.items():
+            after = self._bytes_only_here()
+            for name, keys in unmoved.items():
+                with contents:
                     contents.pins.set(name, keys, _seconds_left(pins[name]))
+                time.sleep(REST_S)
         return max(before - after, 0), after
+
+    def _take_pins(self) -> dict[bytes, Pinned]:
+        """Ends every pin, and returns what each held."""
+        contents, pins = self._contents, {}
+        with contents:
+            names = contents.pins.names()
+        for name in names:
+            with contents:
+                if pinned := contents.pins.get(name):
+                    pins[name] = pinned
+                contents.pins.set(name, [], 0)
+            time.sleep(REST_S)
+        return pins
 
     def _await_leases(self, deadline: float) -> None:
         while time.monotonic() < deadline:

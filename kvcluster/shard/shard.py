@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Collection
 from functools import partial
 
 from kvcluster.background import Loop
@@ -44,9 +45,11 @@ from kvcluster.shard.remote_read import Remotes
 from kvcluster.shard.roster import Roster
 from kvcluster.shard.spiller import Spiller
 from kvcluster.shard.stats import stats_of
+from kvcluster.shard.sweeping import Sweeping
 from kvcluster.shard.tenants import TenantHits, Tenants
 from kvcluster.shard.transports import Transports
 from kvcluster.store.invalidation import Fences, Selector
+from kvcluster.store.records import Tenant
 
 
 class Shard:
@@ -115,6 +118,7 @@ class Shard:
             )
             spiller = Spiller(incarnation, config, contents, remotes, mover, gossiper, publisher)
             stack.callback(spiller.close)
+            self.sweeping = Sweeping(contents, publisher)
             if disk:
                 disk.start(publisher)
                 stack.callback(disk.close)
@@ -160,6 +164,8 @@ class Shard:
             publisher.start()
             stack.callback(publisher.close)
             loops = [Loop("tidy", self._tidy, timeouts.heartbeat_s)]
+            if disk:
+                loops.append(Loop("sweep", self.sweeping.finish, timeouts.heartbeat_s))
             if config.cache.spill or config.cache.eviction != "lru":
                 loops.append(gossiper.loop)
             for loop in loops:
@@ -176,11 +182,8 @@ class Shard:
             self.publisher.sync(wait=True, record_changed=True)
 
     def invalidate(self, selector: Selector, token: bytes, hold_s: float) -> int:
-        num_pages = self.contents.invalidate(selector, token, hold_s)
+        num_pages = self.sweeping.invalidate(selector, token, hold_s)
         self._counters.add("invalidated_pages", num_pages)
-        if self.disk:
-            self.disk.keeper.sweep(self._config.timeouts.heartbeat_s)
-        self.publisher.sync(wait=True)
         return num_pages
 
     def flush(self) -> None:
@@ -221,10 +224,9 @@ class Shard:
             ),
         )
 
-    def tenants(self) -> Tenants:
+    def tenants(self, also: Collection[Tenant] = ()) -> Tenants:
         with self.contents as store:
-            by_tier = store.bytes_by_tenant()
-        return self._tenant_hits.beside(by_tier)
+            return self._tenant_hits.beside(store.tenant_usage(), also)
 
     def _find(self, find_peer: PeerFinder, shard: ShardRecord, deadline: float) -> PeerApi:
         """A shard reads its own disk as it would a peer's, but with plain calls."""
@@ -233,8 +235,8 @@ class Shard:
 
     def _tidy(self) -> None:
         self._transports.tidy(None)
+        self.contents.in_slices(lambda _: self.contents.pins.expire())
         with self.contents as store:
-            self.contents.pins.expire()
             self._counters.add("expired_leases", store.expire())
         self._leases.tidy()
         self._engines.tidy()

@@ -19,7 +19,7 @@ def stats_of(
 ) -> ShardStats:
     media, geometry = contents.media, contents.geometry
     with contents as store:
-        tiers, pinned_bytes = store.use(), contents.pins.num_bytes()
+        tiers, pinned_bytes = store.use(), contents.pins.num_bytes
         disk_counters = {
             "disk_evictions": store.disk_use().num_evictions,
             "unwritten_disk_pages": store.write_behind.num_unwritten,

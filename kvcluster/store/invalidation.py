@@ -27,9 +27,11 @@ class Selector:
     salt: bytes | None = None
 
     def matches(self, origin: Origin) -> bool:
-        theirs = (origin.weights, origin.lora, origin.salt)
-        ours = (self.weights, self.lora, self.salt)
-        return all(wanted in (None, found) for wanted, found in zip(ours, theirs, strict=True))
+        return (
+            self.weights in (None, origin.weights)
+            and self.lora in (None, origin.lora)
+            and self.salt in (None, origin.salt)
+        )
 
 
 class Fences:

@@ -43,6 +43,17 @@ class Page:
     """A peer keeps it too, so it is evicted before any page that is not spare."""
     run: "Run | None" = field(default=None, repr=False)
     """Its place in the order of eviction, while it is unleased."""
+    segment: "Segment | None" = field(default=None, repr=False)
+    """Its place in its tier's table, from its commit until it is evicted or swept."""
+
+
+@dataclass(slots=True, eq=False)
+class Segment:
+    """Pages that were committed one after the other."""
+
+    pages: list[Page]
+    num_gone: int = 0
+    """How many of those have left the table since."""
 
 
 Run = list[Page]

@@ -14,8 +14,10 @@ from kvcluster.pool.allocator import Allocator, Handle
 from kvcluster.pool.geometry import Footprint
 from kvcluster.store.eviction.due_times import postpone
 from kvcluster.store.eviction.order import EvictionOrder
+from kvcluster.store.page_table import PageTable
 from kvcluster.store.records import Event, Location, Origin, Page, Removed, Stored, Tenant, TierUse
-from kvcluster.store.usage import LayoutUsage, TenantUsage
+from kvcluster.store.usage import LayoutUsage, TenantUsage, by_origin
+from kvcluster.store.voids import Voids
 
 Evictable = Callable[[Page, bool], bool] | None
 """Says whether a page may be evicted, given whether another tenant than the writer keeps it beyond
@@ -33,14 +35,15 @@ class Tier:
         allocator: Allocator,
         clock: Callable[[], float],
         events: list[Event],
+        voids: Voids,
         lower: "Tier | None",
         tenant_share: float | None,
     ) -> None:
         self.number = number
         self.allocator = allocator
         self.lower = lower
-        self.pages: dict[bytes, Page] = {}
-        """The readable ones."""
+        self.pages = PageTable(voids)
+        voids.listings[number] = self.pages.lists
         self.order = EvictionOrder(by_tenant=tenant_share is not None)
         self.layouts = LayoutUsage([band.spec.name for band in allocator.geometry.bands])
         self.tenants = TenantUsage(math.inf)
@@ -53,6 +56,7 @@ class Tier:
         self._num_evictions = self._num_lost = 0
         self._clock = clock
         self._events = events
+        self._voids = voids
         self._page_bytes = [band.page_bytes for band in allocator.geometry.bands]
         self._copying: dict[bytes, Page] = {}
         self.lay_out(None)
@@ -95,7 +99,7 @@ class Tier:
         return list(map(self._page_bytes.__getitem__, groups_of(keys)))
 
     def find(self, keys: Iterable[bytes]) -> list[Page | None]:
-        return list(map(self.pages.get, keys))
+        return self.pages.find(keys)
 
     def locations(self, pages: Sequence[Page]) -> Iterator[Location]:
         offsets = self.allocator.offsets([page.handle for page in pages])
@@ -114,12 +118,12 @@ class Tier:
 
     def let_go(self, pages: Sequence[Page]) -> None:
         """Undoes `hold`, and frees the slots of pages that are uncommitted or were invalidated."""
-        kept, unlisted, listed = list[Page](), list[Page](), self.pages.get
+        kept, unlisted = list[Page](), list[Page]()
         for page in reversed(pages):
             if page.committed:
                 page.num_leases -= 1
             if not page.num_leases:
-                (kept if listed(page.key) is page else unlisted).append(page)
+                (kept if page.segment else unlisted).append(page)
         self._free(unlisted)
         self.allocator.make_movable([page.handle for page in kept if page.key not in self._copying])
         self._join_order(kept)
@@ -144,15 +148,15 @@ class Tier:
     def commit(self, pages: list[Page]) -> tuple[list[Page], int]:
         """Makes a lease's written pages readable. Returns the pages that the lease now holds, and
         the bytes added. Where another writer was faster, its page takes the place of ours."""
-        written, add = [page for page in pages if not page.committed], self.pages.setdefault
-        added = [page for page in written if add(page.key, page) is page]
+        written = [page for page in pages if not page.committed]
+        added = self.pages.add(written)
         for page in added:
             page.committed, page.num_leases = True, 1
         if len(added) < len(written):
             late = [page for page in written if not page.committed]
             self._free(late)
-            self.hold([self.pages[page.key] for page in late])
-            pages = [page if page.committed else self.pages[page.key] for page in pages]
+            self.hold(list(filter(None, self.find([page.key for page in late]))))
+            pages = list(filter(None, (p if p.committed else self.pages.get(p.key) for p in pages)))
         self._set_spare(pages, False)
         if keys := [page.key for page in added]:
             self.layouts.add(added)
@@ -163,17 +167,20 @@ class Tier:
         self.saved_bytes += num_bytes
         self.peak_save_bytes = max(num_bytes, self.peak_save_bytes * 15 // 16)
 
-    def invalidate(self, pages: Sequence[Page]) -> None:
-        """The pages stop being readable now. A leased one keeps its slot until it is let go."""
+    def remove_void(self, pages: Sequence[Page]) -> None:
+        """A leased one keeps its slot until it is let go."""
+        if not pages:
+            return
         unleased = [page for page in pages if not page.num_leases]
         self._leave_order(unleased)
         self._unlist(pages)
         self._free(unleased)
-        if pages:
-            self._events.append(Removed(self.number, [page.key for page in pages], "invalidated"))
+        self._events.append(Removed(self.number, [page.key for page in pages], "invalidated"))
+        for origin, some in by_origin(pages):
+            self._voids.note_gone(self.number, origin, [page.key for page in some])
 
     def mark_spare(self, keys: Sequence[bytes], is_spare: bool) -> None:
-        found = filter(None, map(self.pages.get, reversed(keys)))
+        found = filter(None, self.find(reversed(keys)))
         unleased = [page for page in self._set_spare(found, is_spare) if not page.num_leases]
         self.order.remove(unleased)
         self.order.add(unleased)
@@ -252,7 +259,7 @@ class Tier:
         if self._tenant_share is not None:
             candidates = self._fair_victims(wanted_bytes, writer)
         for page, is_excess in candidates:
-            if evictable and not evictable(page, is_excess):
+            if evictable and not (evictable(page, is_excess) or self._voids.of_page(page.origin)):
                 self.was_held_back = True
                 break
             victims.append(page)
@@ -280,6 +287,9 @@ class Tier:
             yield page, is_excess and held_bytes < tenants.limit_bytes
 
     def _evict(self, victims: list[Page]) -> None:
+        if void := self._voids.among(victims):
+            self.remove_void(void)
+            victims = [page for page in victims if page.segment]
         spare = [page.key for page in victims if page.is_spare]
         last = [page.key for page in victims if not page.is_spare]
         self._leave_order(victims)
@@ -308,12 +318,10 @@ class Tier:
         self.unleased_bytes -= bytes_in(pages)
 
     def _unlist(self, pages: Sequence[Page]) -> None:
-        keys = [page.key for page in pages]
-        if self._copying and not self._copying.keys().isdisjoint(keys):
+        if self._copying and not self._copying.keys().isdisjoint(page.key for page in pages):
             self.end_copy()
         self._set_spare(pages, False)
-        for key in keys:
-            del self.pages[key]
+        self.pages.remove(pages)
         self.layouts.add(pages, -1)
 
     def _free(self, pages: Sequence[Page]) -> None:

@@ -6,10 +6,9 @@ request's storage keys with its first block first. tests/store/test_contract.py 
 """
 
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import groupby
 from operator import or_
 from typing import Literal
@@ -21,7 +20,6 @@ from kvcluster.store.disk.tier import DiskTier
 from kvcluster.store.disk.write_behind import WriteBehind
 from kvcluster.store.eviction import due_times
 from kvcluster.store.eviction.policy import EvictionPolicy, LeastRecentlyUsed
-from kvcluster.store.invalidation import Selector
 from kvcluster.store.leases import Lease, LeaseId, Leases
 from kvcluster.store.profiles import Profile
 from kvcluster.store.records import (
@@ -36,7 +34,10 @@ from kvcluster.store.records import (
 )
 from kvcluster.store.reserving import Reserving, WouldLosePagesError
 from kvcluster.store.spilling import Spill, Spills
+from kvcluster.store.sweeper import Sweeper
 from kvcluster.store.tier import Evictable, Tier
+from kvcluster.store.usage import TenantUsage
+from kvcluster.store.voids import Voids
 from kvcluster.store.writes import Remainder, last_stop, pages_to_offload, plan_write
 
 _MEMORY = range(DISK)
@@ -68,35 +69,39 @@ class TieredStore:
         self.num_tiers = len(allocators)
         self._clock = clock
         self._events: list[Event] = []
-        self._leases = Leases()
+        self._voids = voids = Voids()
+        self.leases = Leases(voids)
         self._tiers: list[Tier] = []
         for number, allocator in reversed(list(enumerate(allocators))):
             lower = self._tiers[0] if self._tiers else None
-            self._tiers.insert(0, Tier(number, allocator, clock, self._events, lower, tenant_share))
+            tier = Tier(number, allocator, clock, self._events, voids, lower, tenant_share)
+            self._tiers.insert(0, tier)
         self.spills = Spills(self._tiers, self.policy, clock)
-        self.disk = DiskTier(disk_bytes, clock, self._events, tenant_share)
+        self.disk = DiskTier(disk_bytes, clock, self._events, tenant_share, voids)
         """With no capacity, it has no page and takes none."""
         self.write_behind = WriteBehind(self._tiers, self.disk)
+        self.sweeper = Sweeper(voids, self.leases, self._tiers, self.disk)
 
     @property
     def num_leases(self) -> int:
-        return len(self._leases)
+        return len(self.leases)
 
     def has(self, keys: Sequence[bytes], tier: int | None = None) -> list[bool]:
         """Says whether each page is readable in that tier, or by default anywhere in memory."""
         if tier == DISK:
             return self.disk.has(keys)
         first, *others = self._tiers if tier is None else [self._tiers[tier]]
-        present = list(map(first.pages.__contains__, keys))
+        present = first.pages.has(keys)
         for each in others:
-            present = [there or key in each.pages for there, key in zip(present, keys, strict=True)]
+            present = list(map(or_, present, each.pages.has(keys)))
         return present
 
     def has_anywhere(self, keys: Sequence[bytes]) -> list[bool]:
         return list(map(or_, self.has(keys), self.disk.has(keys)))
 
-    def keys_in(self, tier: int) -> list[bytes]:
-        return list(self._tiers[tier].pages)
+    def key_slices(self, tier: int) -> Iterator[list[bytes]]:
+        """Yields a tier's keys as `PageTable.slices` does, so the store may change in between."""
+        return ([page.key for page in pages] for pages in self._tiers[tier].pages.slices())
 
     def sizes_of(self, keys: Sequence[bytes]) -> list[int]:
         """A page that no tier has counts as 0."""
@@ -115,8 +120,9 @@ class TieredStore:
         """Returns those with pages in memory."""
         return list(dict.fromkeys(p for tier in self._tiers for p in tier.layouts.profiles()))
 
-    def bytes_by_tenant(self) -> list[dict[Tenant, int]]:
-        return [*(dict(tier.tenants.bytes) for tier in self._tiers), dict(self.disk.tenants.bytes)]
+    def tenant_usage(self) -> list[TenantUsage]:
+        """Returns each tier's, and then the disk's. They are live, and only for reading."""
+        return [*(tier.tenants for tier in self._tiers), self.disk.tenants]
 
     def lay_out(self, footprint: Footprint) -> bool:
         """Prepares for a layout, as its first write would. False if a tier has no bands for it."""
@@ -124,14 +130,11 @@ class TieredStore:
 
     def use(self) -> list[TierUse]:
         """A lease counts in each tier that it holds pages of, or in the pool if it holds none."""
-        counts = Counter[int]()
-        for lease in self._leases.values():
-            held = [tier for tier, pages in enumerate(lease.pages) if pages]
-            counts.update(held if held or lease.records else [POOL])
+        counts = self.leases.by_tier()
         return [tier.use(counts[tier.number]) for tier in self._tiers]
 
     def disk_use(self) -> TierUse:
-        return self.disk.use(sum(bool(lease.records) for lease in self._leases.values()))
+        return self.disk.use(self.leases.by_tier()[DISK])
 
     def drain_events(self) -> list[Event]:
         """Returns what was stored and removed since the last call, in order."""
@@ -172,7 +175,7 @@ class TieredStore:
                 here = each.locations(pages)
                 located = [next(here) if p else at for p, at in zip(found, located, strict=True)]
         self.release(lease_id)
-        self._leases[lease_id] = lease
+        self.leases.add(lease_id, lease)
         return located
 
     def begin_save(
@@ -264,7 +267,9 @@ class TieredStore:
         """Picks a tier's next victims that the tier under it lacks, and keeps them in place until
         `end_copy_down`. They stay as cold and as evictable as they were."""
         upper = self._tiers[tier]
-        if not (pages := pages_to_offload(upper, self._tiers[tier + 1], wanted_bytes)):
+        pages = pages_to_offload(upper, self._tiers[tier + 1], wanted_bytes)
+        upper.remove_void(self._voids.among(pages))
+        if not (pages := [page for page in pages if page.segment]):
             return None
         upper.begin_copy(pages)
         origins = {page.key: page.origin for page in pages}
@@ -296,7 +301,7 @@ class TieredStore:
 
     def commit(self, lease_id: LeaseId) -> bool:
         """Makes a write's pages readable. They stay leased. False if the lease is gone or void."""
-        lease = self._leases.get(lease_id)
+        lease = self.leases.judged(lease_id)
         if lease is None or lease.is_void or lease.kind == "read":
             return False
         for tier in self._tiers:
@@ -312,7 +317,7 @@ class TieredStore:
 
     def renew(self, lease_id: LeaseId, ttl_s: float) -> bool:
         """True if a lease is still good, which it then stays for `ttl_s`."""
-        lease = self._leases.get(lease_id)
+        lease = self.leases.judged(lease_id)
         if lease is None or lease.is_void:
             return False
         lease.expires_at = max(lease.expires_at, self._clock() + ttl_s)
@@ -320,7 +325,7 @@ class TieredStore:
 
     def release(self, lease_id: LeaseId) -> bool:
         """Ends a lease and frees what it left uncommitted. True if it was good until now."""
-        lease = self._leases.pop(lease_id, None)
+        lease = self.leases.pop(lease_id)
         if lease is None:
             return False
         for tier, pages in zip(self._tiers, lease.pages, strict=True):
@@ -331,37 +336,19 @@ class TieredStore:
 
     def release_abandoned(self, owner: bytes, held: Collection[int], next_number: int) -> None:
         """Releases the owner's leases that it has numbered and no longer holds."""
-        for lease_id in self._leases.abandoned(owner, held, next_number):
+        for lease_id in self.leases.abandoned(owner, held, next_number):
             self.release(lease_id)
 
     def owner_exited(self, owner: bytes, grace_s: float) -> None:
         """Its leases expire after `grace_s`, by when its device has stopped writing too."""
-        self._leases.shorten(owner, self._clock() + grace_s)
+        self.leases.shorten(owner, self._clock() + grace_s)
 
     def expire(self) -> int:
         """Releases overdue leases, and returns how many."""
-        overdue = self._leases.overdue(self._clock())
+        overdue = self.leases.overdue(self._clock())
         for lease_id in overdue:
             self.release(lease_id)
         return len(overdue)
-
-    def invalidate(self, selector: Selector) -> int:
-        """Drops matching pages and voids the leases on any. Returns how many keys went."""
-        matches, dropped = cache(selector.matches), set[bytes]()
-        for lease in self._leases.values():
-            lease.is_void |= any(matches(page.origin) for pages in lease.pages for page in pages)
-        for tier in self._tiers:
-            doomed = [page for page in tier.pages.values() if matches(page.origin)]
-            dropped.update(page.key for page in doomed)
-            tier.invalidate(doomed)
-        only_in_memory = self.disk.has(list(dropped)).count(False)
-        return only_in_memory + self.invalidate_on_disk(selector.matches)
-
-    def invalidate_on_disk(self, matches: Callable[[Origin], bool]) -> int:
-        """As `invalidate`, but memory keeps its pages. Then call `disk.sweep`."""
-        for lease in self._leases.values():
-            lease.is_void |= any(matches(record.origin) for record in lease.records)
-        return self.disk.drop(self.disk.matching(matches), "invalidated")
 
     def _open(
         self,
@@ -371,9 +358,11 @@ class TieredStore:
         origin: Origin | Mapping[bytes, Origin],
         only_in: Tier | None = None,
     ) -> Reserving:
-        if lease_id in self._leases:
+        if lease_id in self.leases:
             raise PoolError(f"lease {lease_id.number} is already in use")
-        lease = self._leases[lease_id] = Lease(kind, [[] for _ in self._tiers])
+        origins = [origin] if isinstance(origin, Origin) else origin.values()
+        is_void = bool(self._voids.pending) and any(map(self._voids.of_page, origins))
+        self.leases.add(lease_id, lease := Lease(kind, [[] for _ in self._tiers], is_void=is_void))
         return Reserving(self._tiers, lease, partial(self.release, lease_id), keys, origin, only_in)
 
     def _reserve(

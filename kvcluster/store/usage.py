@@ -1,8 +1,8 @@
 """Whose pages fill a tier."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import chain, groupby, islice
 from operator import attrgetter
 from typing import TypeVar
 
@@ -24,7 +24,7 @@ class LayoutUsage:
         self._group_names = group_names
 
     def add(self, pages: Sequence[Page], sign: int = 1) -> None:
-        for origin, some in _by_origin(pages):
+        for origin, some in by_origin(pages):
             by_group: dict[int, int] = {}
             for page in some:
                 by_group[page.key[0]] = by_group.get(page.key[0], 0) + page.size
@@ -58,19 +58,34 @@ class TenantUsage:
         self.limit_bytes = limit_bytes
         """What one tenant may keep at the others' expense."""
         self.bytes: Counter[Tenant] = Counter()
+        self.total_bytes = 0
+        self._by_magnitude = defaultdict[int, dict[Tenant, None]](dict)
+        """By the number of bits in their bytes."""
         self._over: set[Tenant] = set()
         self._writes: dict[Tenant, int] = {}
 
     def change(self, tenant: Tenant, num_bytes: int) -> None:
+        before = self.bytes[tenant]
         _change(self.bytes, tenant, num_bytes)
-        if self.bytes[tenant] > self.limit_bytes:
+        self.total_bytes += num_bytes
+        if (old := before.bit_length()) != (new := (before + num_bytes).bit_length()):
+            self._by_magnitude[old].pop(tenant, None)
+            if new:
+                self._by_magnitude[new][tenant] = None
+        if before + num_bytes > self.limit_bytes:
             self._over.add(tenant)
         else:
             self._over.discard(tenant)
 
     def remove(self, pages: Sequence[Page]) -> None:
-        for origin, some in _by_origin(pages):
+        for origin, some in by_origin(pages):
             self.change(origin.salt, -sum(map(attrgetter("size"), some)))
+
+    def largest(self, count: int) -> list[Tenant]:
+        """Returns so many tenants, in no order. None that it leaves out has twice the bytes of
+        one that it returns."""
+        groups = (self._by_magnitude[bits] for bits in sorted(self._by_magnitude, reverse=True))
+        return list(islice(chain.from_iterable(map(reversed, groups)), count))
 
     def note_write(self, writer: Tenant, num_bytes: int) -> None:
         self._writes.pop(writer, None)
@@ -93,7 +108,7 @@ class TenantUsage:
         return sum(self._writes.get(each, 0) for each in self.expected_excess())
 
 
-def _by_origin(pages: Sequence[Page]) -> Iterator[tuple[Origin, Iterator[Page]]]:
+def by_origin(pages: Sequence[Page]) -> Iterator[tuple[Origin, Iterator[Page]]]:
     return groupby(pages, attrgetter("origin"))
 
 

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import math
 
 import pytest
 
 from kvcluster import Request
 from kvcluster.protocol.records import TenantStats
 from kvcluster.shard.tenants import MAX_EXPORTED, MAX_LISTED, ExportedTenants, TenantHits
+from kvcluster.store.usage import TenantUsage
 from tests.builders import BLOCK, TINY_PAGE_BYTES, checked_load, eventually, random_kv
 from tests.in_process import room_for, starting
 
@@ -55,11 +57,28 @@ def test_status_shows_use_and_hits_by_tenant_but_no_salt(start):
     assert "secret" not in json.dumps(shards.status())
 
 
+def usage_of(held):
+    usage = TenantUsage(math.inf)
+    for tenant, num_bytes in held.items():
+        usage.change(tenant, num_bytes)
+    return usage
+
+
+def test_the_figures_look_at_few_of_many_tenants_and_miss_no_large_one():
+    large = {b"large%d" % number: 10**6 for number in range(50)}
+    usage = usage_of(large | {number.to_bytes(4): 1 + number % 99 for number in range(50_000)})
+    (hits := TenantHits()).add((5).to_bytes(4), 10)
+    tenants = hits.beside([usage], also=[(7).to_bytes(4)])
+    assert len(tenants.held) < 300
+    assert tenants.held.items() >= (large | {(5).to_bytes(4): 6, (7).to_bytes(4): 8}).items()
+    assert tenants.total_held == usage.bytes.total()
+
+
 def test_a_shard_lists_few_tenants_and_loses_no_total():
     hits, held = TenantHits(), {number.to_bytes(4): number for number in range(1, 5001)}
     for tenant, number in held.items():
         hits.add(tenant, 5001 - number)
-    stats = hits.beside([held, {(7).to_bytes(4): 10**6}]).listed()
+    stats = hits.beside([usage_of(held), usage_of({(7).to_bytes(4): 10**6})]).listed()
     assert len(stats) <= MAX_LISTED + 1
     assert stats["00000007"].used_bytes == 10**6 + 7
     assert sum(each.used_bytes for each in stats.values()) == sum(held.values()) + 10**6
@@ -68,7 +87,8 @@ def test_a_shard_lists_few_tenants_and_loses_no_total():
 
 def test_only_so_many_tenants_ever_get_a_metric_and_small_ones_take_no_place():
     def export(held):
-        return exported.of(TenantHits().beside([held]), capacity_bytes=1000)
+        tenants = TenantHits().beside([usage_of(held)], exported.chosen)
+        return exported.of(tenants, capacity_bytes=1000)
 
     exported, dozen = ExportedTenants(), {number.to_bytes(4): 80 for number in range(12)}
     assert export({b"tiny": 1}) == {"other": TenantStats(1, 0)}

@@ -7,11 +7,15 @@ from tests.pool.invariants import check_allocator
 
 
 def check_store(store):
+    leases = [*store.leases._brief.values(), *store.leases._pins.values()]
+    assert store.leases.by_tier() == Counter(tier for lease in leases for tier in lease.tiers)
     for tier in store._tiers:
         check_allocator(tier.allocator)
-        leased = [page for lease in store._leases.values() for page in lease.pages[tier.number]]
+        leased = [page for lease in leases for page in lease.pages[tier.number]]
         num_leases = Counter(page.handle for page in leased if page.committed)
-        stored = list(tier.pages.values())
+        stored = list(tier.pages)
+        assert len(stored) == len(tier.pages)
+        assert tier.pages._by_key.find([page.key for page in stored]) == stored
         unleased = [page for page in stored if not page.num_leases]
         owned = list({page.handle: page for page in (*stored, *leased)}.values())
         assert all(page.num_leases == num_leases[page.handle] for page in owned)
@@ -22,7 +26,9 @@ def check_store(store):
         assert tier.spare_bytes == _bytes([page for page in stored if page.is_spare])
         assert tier.layouts.bytes == _by(stored, lambda page: (page.origin.profile, page.key[0]))
         assert tier.tenants.bytes == _by(owned, lambda page: page.origin.salt)
-    leased = [record for lease in store._leases.values() for record in lease.records]
+        assert tier.tenants.total_bytes == _bytes(owned)
+        assert Counter(tier.tenants.largest(len(owned) + 1)) == Counter(list(tier.tenants.bytes))
+    leased = [record for lease in leases for record in lease.records]
     check_disk(store.disk, leased)
 
 

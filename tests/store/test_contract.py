@@ -12,7 +12,7 @@ from kvcluster.store.reserving import WouldLosePagesError
 from kvcluster.store.spilling import Spill
 from tests.builders import Clock
 from tests.store.invariants import check_store
-from tests.store.stores import ORIGIN, PAGE_BYTES, chain, lease, new_store, save
+from tests.store.stores import ORIGIN, PAGE_BYTES, chain, invalidate, lease, new_store, save
 
 SIZES = [[4], [4, 8], [4, 8, 16]]
 
@@ -117,7 +117,7 @@ def test_an_invalidation_voids_reads_and_writes_in_every_tier(store, sizes):
     store.begin_save(writing := lease(), chain("new", 1), old)
     before = used_pages(store)
 
-    assert store.invalidate(Selector(weights="old")) == sum(sizes) - 2 * len(sizes)
+    assert invalidate(store, weights="old") == sum(sizes) - 2 * len(sizes)
     assert used_pages(store) == before  # a void lease keeps its slots until it ends
     assert not any(store.renew(each, 10) for each in readers)
     assert not store.commit(writing)
@@ -176,7 +176,7 @@ def test_events_say_what_came_and_went_and_why(store):
     save(store, chain("a", 4))
     store.spills.mark_spare(chain("a", 4)[3:])
     save(store, chain("b", 2))
-    store.invalidate(Selector())
+    invalidate(store)
     first, *middle, last = store.drain_events()
     assert (first, last.cause, len(last.keys)) == (Stored(0, chain("a", 4)), "invalidated", 4)
     assert middle == [
@@ -247,8 +247,12 @@ class Traffic(RuleBasedStateMachine):
 
     @rule(keys=chains)
     def invalidate(self, keys):
-        self.store.invalidate(Selector(weights=keys[0].decode()))
+        self.store.sweeper.invalidate(Selector(weights=keys[0].decode()))
         assert not any(self.store.has(keys))
+
+    @rule(num_pages=st.sampled_from([1, 3, 1000]))
+    def sweep(self, num_pages):
+        self.store.sweeper.sweep(num_pages)
 
     @rule()
     def wait(self):
@@ -262,7 +266,8 @@ class Traffic(RuleBasedStateMachine):
                 change = self.listed.add if isinstance(event, Stored) else self.listed.remove
                 change((event.tier, key))
         tiers = range(self.store.num_tiers)
-        assert self.listed == {(tier, key) for tier in tiers for key in self.store.keys_in(tier)}
+        slices = ((tier, keys) for tier in tiers for keys in self.store.key_slices(tier))
+        assert self.listed == {(tier, key) for tier, keys in slices for key in keys}
         check_store(self.store)
 
 

@@ -4,12 +4,20 @@ import random
 
 import pytest
 
-from kvcluster.store.invalidation import Selector
 from kvcluster.store.records import Origin
 from kvcluster.store.reserving import WouldLosePagesError
 from tests.builders import Clock
 from tests.store.invariants import check_store
-from tests.store.stores import ORIGIN, PAGE_BYTES, chain, lease, new_store, offload, save
+from tests.store.stores import (
+    ORIGIN,
+    PAGE_BYTES,
+    chain,
+    invalidate,
+    lease,
+    new_store,
+    offload,
+    save,
+)
 
 
 @pytest.fixture
@@ -55,7 +63,7 @@ def test_a_copy_whose_source_went_is_invalid(store, event):
     if event.endswith("again"):
         save(store, keys)
     if event == "invalidate":
-        store.invalidate(Selector())
+        invalidate(store)
     assert not store.is_copying_down(0)
 
 
@@ -72,8 +80,8 @@ def test_offloaded_pages_keep_their_own_origins(store):
     for name in "ab":
         save(store, chain(name, 2), Origin(b"namespace", weights=name))
     offload(store, wanted_bytes=1000)
-    store.invalidate(Selector(weights="a"))
-    assert sorted(store.keys_in(1)) == chain("b", 2)
+    invalidate(store, weights="a")
+    assert sorted(*store.key_slices(1)) == chain("b", 2)
 
 
 def test_a_chain_that_fits_the_pool_is_written_there_again(store):

@@ -27,7 +27,7 @@ def flood(store, clock, salt, num_pages, length):
 
 
 def pages_of(store, salt, tier=0):
-    return store.bytes_by_tenant()[tier].get(salt.encode(), 0) // PAGE_BYTES
+    return store.tenant_usage()[tier].bytes[salt.encode()] // PAGE_BYTES
 
 
 @pytest.mark.parametrize("length", [1, 5, 25, PAGES, 3 * PAGES])
@@ -85,7 +85,7 @@ def test_tenants_that_come_and_go_leave_nothing_behind():
     store = new_store(PAGES, clock := Clock(), tenant_share=0.5)
     for number in range(1000):
         flood(store, clock, f"once-{number}", 2, 2)
-    assert len(store.bytes_by_tenant()[0]) == PAGES // 2
+    assert len(store.tenant_usage()[0].bytes) == PAGES // 2
     assert len(store._tiers[0].order._tenants) < 200
 
 

@@ -25,8 +25,6 @@ from kvcluster.store.disk.roll_call import Notice, SlabReport
 
 logger = logging.getLogger(__name__)
 
-_SWEEP_PAGES = 4096  # under the shard's lock at a time
-
 
 class DiskKeeper:
     def __init__(
@@ -106,15 +104,6 @@ class DiskKeeper:
         with self._saved:
             return self._saved.wait_for(lambda: volume.durable_position >= position, timeout_s)
 
-    def sweep(self, timeout_s: float) -> None:
-        """Has the index hear of dropped pages. What takes longer is left to the next heartbeat."""
-        deadline = time.monotonic() + timeout_s
-        while time.monotonic() < deadline:
-            with self._contents as store:
-                if not store.disk.sweep(_SWEEP_PAGES):
-                    return
-            self._publisher.sync(wait=True)
-
     def _follow(self, volume: Volume, notice: Notice) -> None:
         if notice.ledger:
             volume.learn(notice.ledger)
@@ -137,7 +126,6 @@ class DiskKeeper:
                 self._give_up(volume)
             else:
                 volume.tidy_journal()
-        self.sweep(self._timeouts.heartbeat_s)
 
     def _open(self) -> None:
         try:
@@ -178,7 +166,8 @@ class DiskKeeper:
         """Whoever deleted the slab wants its pages gone, and its room back."""
         with self._contents as store:
             store.disk.pause(float("inf"))
-            store.invalidate_on_disk(lambda _: True)
+            store.sweeper.invalidate_on_disk(lambda _: True)
+            store.sweeper.sweep()
         self.volume = None
         self._enter("failed")
         logger.warning("%s: %s", self.path, self.trouble)

@@ -2,18 +2,19 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 
 from kvcluster.disk.folder import Folder
 from kvcluster.disk.format import Header
 from kvcluster.disk.journal import Journal
 from kvcluster.disk.slab import Slab
-from kvcluster.shard.contents import Contents
+from kvcluster.shard.contents import REST_S, Contents
 from kvcluster.store.disk.ledger import MAX_ENTRIES, Ledger
 from kvcluster.store.disk.records import Record
 from kvcluster.store.disk.roll_call import ID_BYTES, Roll
 
-_RESTORE_PAGES = 4096  # under the shard's lock at a time
+_RESTORE_PAGES = _LISTED_RECORDS = 4096  # under the shard's lock at a time
 
 
 class Volume:
@@ -45,13 +46,14 @@ class Volume:
         return durable.slab == self.id and bool(durable.roll.history)
 
     def learn(self, news: Ledger) -> int:
-        """Drops the records that the news voids, and returns the ledger's position."""
+        """Voids the records that the news matches, and returns the ledger's position."""
         with self._contents as store:
             before = self.ledger.position
             self.ledger.merge(news)
             if self.ledger.position != before:
                 is_void = self.ledger.voider()
-                store.invalidate_on_disk(lambda origin: is_void(origin, before))
+                store.sweeper.invalidate_on_disk(lambda origin: is_void(origin, before))
+                store.sweeper.sweep()
             return self.ledger.position
 
     def start_over(self) -> None:
@@ -101,13 +103,21 @@ class Volume:
                 with self._contents as store:
                     records, position = store.disk.records(), self.durable_position
                 self._rewritten_at = position
-                self._journal.rewrite(records, position)
+                self._journal.rewrite(self._readable(records), position)
 
     def close(self) -> None:
         """Unlocks the folder. Call it on the thread that restores and tidies."""
         with self._journalling:
             self._is_closed = True
             self._folder.close()
+
+    def _readable(self, records: list[Record]) -> list[Record]:
+        readable = []
+        for start in range(0, len(records), _LISTED_RECORDS):
+            time.sleep(REST_S if start else 0)
+            with self._contents as store:
+                readable += store.disk.readable(records[start : start + _LISTED_RECORDS])
+        return readable
 
     def _restore_some(self, found: list[tuple[Record, int]]) -> None:
         with self._contents as store:

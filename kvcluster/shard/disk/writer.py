@@ -3,13 +3,14 @@
 import mmap
 import threading
 import time
+from itertools import chain, islice
 
 from kvcluster.background import Loop
 from kvcluster.copy.between import copy_between
 from kvcluster.disk.format import page_checksum
 from kvcluster.memory.host import HostBuffer
 from kvcluster.memory.medium import Slots
-from kvcluster.shard.contents import Contents
+from kvcluster.shard.contents import REST_S, Contents
 from kvcluster.shard.disk.health import Health
 from kvcluster.shard.disk.keeper import DiskKeeper
 from kvcluster.shard.disk.volume import Volume
@@ -17,11 +18,13 @@ from kvcluster.shard.mover import grouped
 from kvcluster.shard.publisher import Publisher
 from kvcluster.store.disk.records import stride_of
 from kvcluster.store.disk.write_behind import MAX_QUEUED_PAGES, DiskWrite
+from kvcluster.store.page_table import SEGMENT_PAGES
 
 _THREADS = 2  # so that one record is copied and hashed while another is written
 _RECORD_BYTES = 32 << 20
 _RETRY_S = 1.0
 _FLUSH_POLL_S = 0.02
+_FLUSH_PAGES = 4096  # under the shard's lock at a time
 
 
 class DiskWriter:
@@ -61,18 +64,18 @@ class DiskWriter:
         deadline = self._flush_until = time.monotonic() + timeout_s
         num_failures = counters.snapshot().get("failed_disk_writes")
         with contents as store:
-            left = [key for tier in range(store.num_tiers) for key in store.keys_in(tier)]
+            slices = chain(*map(store.key_slices, range(store.num_tiers)))
         while time.monotonic() < deadline and self._keeper.state in ("scanning", "ready"):
             with contents as store:
-                room = max(MAX_QUEUED_PAGES - store.write_behind.num_pages, 0)
-                store.write_behind.add(left[:room])
-                del left[:room]
-                if not (left or store.write_behind.num_pages):
+                has_room = store.write_behind.num_pages + _FLUSH_PAGES <= MAX_QUEUED_PAGES
+                some = list(islice(slices, _FLUSH_PAGES // SEGMENT_PAGES if has_room else 0))
+                store.write_behind.add(list(chain(*some)))
+                if not (some or store.write_behind.num_pages):
                     break
             if counters.snapshot().get("failed_disk_writes") != num_failures:
                 break
             contents.note_filled()
-            time.sleep(_FLUSH_POLL_S)
+            time.sleep(REST_S if some else _FLUSH_POLL_S)
         self._flush_until = 0.0
 
     def _write_next(self) -> float | None:
@@ -85,7 +88,7 @@ class DiskWriter:
             volume = self._keeper.volume
             write = store.write_behind.begin(self._record_bytes) if volume else None
             if volume is None or write is None:
-                return 0 if volume and store.write_behind.has_work else None
+                return REST_S if volume and store.write_behind.has_work else None
             if self._bytes_per_s and not is_flushing:
                 self._next_at = now + write.record.num_bytes / self._bytes_per_s
         try:

@@ -15,6 +15,8 @@ from operator import attrgetter
 from kvcluster.store.disk.records import Record
 
 _MAX_LAPS = 3
+MAX_STEPS = 512
+"""The most records that one call of `make_room` looks at."""
 
 Clearer = Callable[[Record, int], bool]
 """Evicts a record and returns True, or spares it. It is told the laps gone in search of room."""
@@ -25,6 +27,9 @@ class Ring:
         """The records do not overlap, and none lies across the hand."""
         self._capacity_bytes = capacity_bytes
         self._hand = hand
+        self._travelled = 0
+        self.is_seeking = False
+        """The last `make_room` broke off its search, and the next goes on with it."""
         ordered = sorted(records, key=attrgetter("offset"))
         self._behind = deque(each for each in ordered if each.offset < hand)
         self._ahead = deque(ordered[len(self._behind) :])
@@ -36,8 +41,10 @@ class Ring:
     def make_room(self, stride: int, num_pages: int, clear: Clearer) -> tuple[int, int]:
         """Returns an offset, and how many of the pages fit there. Then call `place`, unless none
         does."""
-        travelled = 0
-        while (laps := travelled // self._capacity_bytes) < _MAX_LAPS:
+        travelled, self.is_seeking = self._travelled if self.is_seeking else 0, False
+        for _ in range(MAX_STEPS):
+            if (laps := travelled // self._capacity_bytes) >= _MAX_LAPS:
+                return self._hand, 0
             ahead = self._ahead[0] if self._ahead else None
             count = ((ahead.offset if ahead else self._capacity_bytes) - self._hand) // stride
             if count < num_pages and ahead and clear(ahead, laps):
@@ -51,6 +58,7 @@ class Ring:
             else:
                 travelled += self._capacity_bytes - self._hand
                 self._ahead, self._behind, self._hand = self._behind, self._ahead, 0
+        self._travelled, self.is_seeking = travelled, True
         return self._hand, 0
 
     def place(self, record: Record) -> None:

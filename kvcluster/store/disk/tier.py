@@ -1,7 +1,8 @@
 """The pages on a shard's disk, by key.
 
 A write is `reserve`, write, `commit`, `let_go`. A record that is dropped is unreadable at once, and
-`sweep` later removes its keys in slices, so that no step takes long on a large disk.
+`sweep` later removes its keys in slices, so that no step takes long on a large disk. A void record
+is dropped by the sweeper, or by whatever comes upon it first.
 """
 
 import itertools
@@ -16,6 +17,7 @@ from kvcluster.store.disk.records import MAX_RECORD_PAGES, DiskPage, Record, str
 from kvcluster.store.disk.ring import Ring
 from kvcluster.store.records import DISK, Cause, Event, Origin, Removed, Stored, Tenant, TierUse
 from kvcluster.store.usage import LayoutUsage, TenantUsage
+from kvcluster.store.voids import Voids
 
 _SPARSE = 0.75
 """While less of the disk is used, the hand looks for free room before it evicts."""
@@ -29,6 +31,7 @@ class DiskTier:
         clock: Callable[[], float],
         events: list[Event],
         tenant_share: float | None,
+        voids: Voids | None = None,
     ) -> None:
         self.capacity_bytes = capacity_bytes
         self.layouts = LayoutUsage(())
@@ -37,10 +40,12 @@ class DiskTier:
         )
         self._clock = clock
         self._events = events
+        self._voids = voids or Voids()
+        self._voids.listings[DISK] = self._lists
         self._table = KeyTable()
         self._records: dict[int, Record] = {}
         """By number, until they are swept. The table has a record's number and a place in it."""
-        self._numbers = itertools.count()
+        self.next_number = 0
         self._ring: Ring | None = None
         self._unswept: dict[Record, Cause | None] = {}
         """Each with the cause to announce, unless it never was readable."""
@@ -55,6 +60,11 @@ class DiskTier:
     @property
     def takes_writes(self) -> bool:
         return self._ring is not None and not self.is_paused
+
+    @property
+    def is_seeking_room(self) -> bool:
+        """True if the last `reserve` only broke off its search, which the next one resumes."""
+        return self._ring is not None and self._ring.is_seeking
 
     def pause(self, seconds: float) -> None:
         """For so long it has no page and takes none, as suits a disk that does not answer."""
@@ -80,8 +90,11 @@ class DiskTier:
         return [not each or each.state == "dropped" for each in self._listing(keys)]
 
     def records(self) -> list[Record]:
-        """Returns the readable ones, those first that the hand will reach first."""
-        records = self._records.values() if self._ring is None else self._ring
+        """Returns those in any state, in the order in which the hand will reach them."""
+        return list(self._records.values() if self._ring is None else self._ring)
+
+    def readable(self, records: Sequence[Record]) -> list[Record]:
+        self.drop_void(records)
         return [each for each in records if each.state == "readable"]
 
     def touch(self, keys: Sequence[bytes]) -> None:
@@ -120,6 +133,7 @@ class DiskTier:
 
     def commit(self, record: Record, checksums: bytes) -> bool:
         """Makes a written record readable. False if it was dropped meanwhile."""
+        self.drop_void([record])
         if record.state == "writing":
             record.checksums = checksums
             self._make_readable(record, record.keys())
@@ -135,12 +149,11 @@ class DiskTier:
         """From now on it takes writes, beginning at that offset."""
         self._ring = Ring(self.capacity_bytes, self._records.values(), hand)
 
-    def matching(self, matches: Callable[[Origin], bool]) -> list[Record]:
-        records = [each for each in self._records.values() if each.state != "dropped"]
-        # Records share their origins, and hashing one takes as long as matching it.
-        origins = {id(each.origin): each.origin for each in records}
-        matched = {identity for identity, origin in origins.items() if matches(origin)}
-        return [each for each in records if id(each.origin) in matched]
+    def drop_void(self, records: Iterable[Record]) -> bool:
+        """True if it dropped any."""
+        void = [r for r in records if r.state != "dropped" and self._voids.of_record(r)]
+        self.drop(void, "invalidated")
+        return bool(void)
 
     def drop(self, records: Iterable[Record], cause: Cause) -> int:
         """Returns the number of pages that were readable. A held record keeps its room."""
@@ -150,12 +163,14 @@ class DiskTier:
                 self._unswept[record] = cause if record.state == "readable" else None
                 if record.state == "readable":
                     self._count(record, -1)
+                    if self._voids.of_record(record):
+                        self._voids.note_gone(DISK, record.origin, record.keys())
                 self._used_bytes -= record.num_bytes
                 self.tenants.change(record.origin.salt, -record.num_bytes)
                 record.state = "dropped"
         return before - self._num_pages
 
-    def sweep(self, num_pages: int) -> bool:
+    def sweep(self, num_pages: float) -> bool:
         """Announces the removal of about so many dropped pages. True if more remain."""
         while self._unswept and num_pages > 0:
             record = next(reversed(self._unswept))
@@ -175,12 +190,23 @@ class DiskTier:
         )
 
     def _listing(self, keys: Sequence[bytes]) -> list[Record | None]:
+        """None of these is void without being dropped."""
+        records = self._look_up(keys)
+        if self._voids.pending:
+            self.drop_void(set(filter(None, records)))
+        return records
+
+    def _lists(self, keys: Sequence[bytes]) -> list[bool]:
+        records = self._look_up(keys) if self._num_pages else [None] * len(keys)
+        return [each is not None and each.state == "readable" for each in records]
+
+    def _look_up(self, keys: Sequence[bytes]) -> list[Record | None]:
         return [self._records.get(value // MAX_RECORD_PAGES) for value in self._table.get(keys)]
 
     def _add(self, record: Record, keys: Sequence[bytes]) -> None:
         for earlier in set(filter(None, self._listing(keys))) if self._unswept else ():
             self._sweep(earlier)  # its removal must be announced before these pages are
-        record.number = next(self._numbers)
+        record.number, self.next_number = self.next_number, self.next_number + 1
         self._records[record.number] = record
         self._table.set(keys, itertools.count(record.number * MAX_RECORD_PAGES))
         self._used_bytes += record.num_bytes
@@ -214,6 +240,7 @@ class DiskTier:
         """
         if record.num_leases:
             return False
+        self.drop_void([record])
         if record.state != "dropped":
             is_sparse = self._used_bytes + wanted_bytes < _SPARSE * self.capacity_bytes
             excess = self.tenants.excess({writer: wanted_bytes})

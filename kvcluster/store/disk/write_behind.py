@@ -60,11 +60,13 @@ class WriteBehind:
 
     def begin(self, max_bytes: int) -> DiskWrite | None:
         """Reserves a record for the oldest queued page, and for those like it that follow. It may
-        only shorten the queue, so call it for as long as it `has_work`."""
+        only get nearer to that, so call it for as long as it `has_work`."""
         if not (self.has_work and (batch := self._next_batch(max_bytes))):
             return None
         keys, first = [page.key for _, page in batch], batch[0][1]
         record = self._disk.reserve(keys, first.size, first.origin)
+        if record is None and self._disk.is_seeking_room:
+            return None
         for key in keys[: record.num_pages] if record else keys:
             del self._queue[key]
         if record is None:
@@ -107,13 +109,13 @@ class WriteBehind:
         """Yields each page's lowest copy, which stays longest. It unqueues the pages with none, and
         those that the scan of the disk has found since they were queued."""
         for key, is_lacking in zip(keys, self._disk.lacks(keys), strict=True):
-            if not is_lacking:
-                del self._queue[key]
-            elif tier := next((each for each in reversed(self._tiers) if key in each.pages), None):
-                yield tier, tier.pages[key]
+            for tier in reversed(self._tiers) if is_lacking else ():
+                if page := tier.pages.get(key):
+                    yield tier, page
+                    break
             else:
                 del self._queue[key]
-                self.num_unwritten += 1
+                self.num_unwritten += is_lacking
 
     def _moved_bytes(self) -> int:
         return sum(tier.allocator.moved_bytes for tier in self._tiers)

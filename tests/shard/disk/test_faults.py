@@ -6,6 +6,7 @@ import random
 import shutil
 import stat
 import threading
+from functools import partialmethod
 
 import pytest
 
@@ -14,7 +15,8 @@ from kvcluster.disk import format as slab_format
 from kvcluster.disk.format import HEADER_BYTES, HEADER_COPY_BYTES
 from kvcluster.disk.journal import Journal
 from kvcluster.disk.slab import Slab
-from kvcluster.shard.disk import keeper, reader, writer
+from kvcluster.shard.disk import reader, writer
+from kvcluster.store.sweeper import Sweeper
 from tests.builders import eventually, saved_prompt
 from tests.shard.disk.prompts import (
     BLOCKS,
@@ -303,13 +305,8 @@ def test_a_wiped_folder_ends_the_tier_and_frees_its_room(start):
     eventually(lambda: not cluster.lookup(prompts[0][0]).tokens)
 
 
-def test_the_index_forgets_a_wiped_slab_that_takes_many_heartbeats_to_sweep(start, monkeypatch):
-    def sweep_one_record(self, timeout_s):
-        with self._contents as store:
-            store.disk.sweep(1)
-        self._publisher.sync(wait=True)
-
-    monkeypatch.setattr(keeper.DiskKeeper, "sweep", sweep_one_record)
+def test_the_index_forgets_a_wiped_slab_that_takes_many_slices_to_sweep(start, monkeypatch):
+    monkeypatch.setattr(Sweeper, "sweep", partialmethod(Sweeper.sweep, 1))
     cluster = start(timeouts={"heartbeat_s": 0.1})
     prompts = only_on_disk(cluster, cluster.attach("a"))
     (folder_of(cluster) / "slab").unlink()

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvcluster.store.disk.records import ALIGNMENT, Record
-from kvcluster.store.disk.ring import Ring
+from kvcluster.store.disk.ring import MAX_STEPS, Ring
 from tests.store.stores import ORIGIN
 
 writes = st.tuples(st.integers(1, 3), st.integers(1, 5), st.sampled_from(["keep", "hold", "abort"]))
@@ -48,3 +48,14 @@ def test_a_restored_ring_goes_on_from_its_hand():
     ring = Ring(4 * ALIGNMENT, reversed(records), hand=3 * ALIGNMENT)
     assert list(ring) == [records[3], *records[:3]]
     assert ring.make_room(ALIGNMENT, 2, lambda *_: True) == (3 * ALIGNMENT, 1)
+
+
+def test_a_long_search_comes_in_slices_and_still_counts_its_laps():
+    count, asked = 4 * MAX_STEPS, []
+    records = [record_at(number * ALIGNMENT, ALIGNMENT, 1) for number in range(count)]
+    ring, found = Ring(count * ALIGNMENT, records), None
+    while found is None or ring.is_seeking:
+        before = len(asked)
+        found = ring.make_room(ALIGNMENT, 1, lambda _, laps: asked.append(laps) or laps == 1)
+        assert len(asked) - before <= MAX_STEPS
+    assert (found, asked) == ((0, 1), [0] * count + [1])

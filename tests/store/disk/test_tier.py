@@ -42,7 +42,7 @@ class Disk(RuleBasedStateMachine):
 
     @rule()
     def reopen(self):
-        before, records = self.readable(), self.disk.records()
+        before, records = self.readable(), self.disk.readable(self.disk.records())
         self.restart(records, records[-1].end if records else 0)
         assert self.readable() == before
 
@@ -58,7 +58,7 @@ class Disk(RuleBasedStateMachine):
             self.end_write(len(self.writing) - 1, True)
 
     def reserve(self, keys, salt):
-        before, usage = self.disk.records(), self.disk.tenants
+        before, usage = self.disk.readable(self.disk.records()), self.disk.tenants
         held_bytes = Counter(usage.bytes)
         record = self.disk.reserve(keys, PAGE_BYTES[salt], origin_of(salt))
         victims = {each.origin.salt for each in before if each.state == "dropped"} - {salt}
@@ -94,7 +94,8 @@ class Disk(RuleBasedStateMachine):
     @rule(salt=tenants)
     def invalidate(self, salt):
         before = self.readable()
-        count = self.disk.drop(self.disk.matching(lambda each: each.salt == salt), "invalidated")
+        matching = [each for each in self.disk.records() if each.origin.salt == salt]
+        count = self.disk.drop(matching, "invalidated")
         assert self.readable() == before - set(KEYS[salt])
         assert (count, all(self.disk.lacks(KEYS[salt]))) == (len(before & set(KEYS[salt])), True)
 
@@ -170,8 +171,3 @@ def test_a_paused_disk_has_no_page_and_takes_none_until_the_time_is_up():
     assert (disk.has(keys), disk.lacks(keys), disk.takes_writes) == ([False], [False], False)
     disk._clock.now = 5
     assert (disk.has(keys), disk.takes_writes) == ([True], True)
-
-
-def test_an_invalidation_asks_once_about_each_origin():
-    disk, asked = filled(KEYS[b"b"]), []
-    assert (disk.matching(asked.append), asked) == ([], [origin_of(b"b")])

@@ -8,14 +8,13 @@ from hypothesis import strategies as st
 
 from kvcluster.pool.allocator import Allocator
 from kvcluster.pool.geometry import PoolGeometry
-from kvcluster.store.disk import write_behind
+from kvcluster.store.disk import ring, write_behind
 from kvcluster.store.disk.records import ALIGNMENT, CHECKSUM_BYTES, Record
-from kvcluster.store.invalidation import Selector
 from kvcluster.store.records import DISK, Origin
 from kvcluster.store.tiered_store import TieredStore
 from tests.builders import Clock
 from tests.store.invariants import check_store
-from tests.store.stores import _SPEC, ORIGIN, PAGE_BYTES, chain, lease, offload, save
+from tests.store.stores import _SPEC, ORIGIN, PAGE_BYTES, chain, invalidate, lease, offload, save
 
 ANY_SIZE = 1 << 30
 
@@ -145,7 +144,7 @@ def test_a_copy_that_is_trusted_had_its_own_bytes_throughout(steps):
             versions.update(store.begin_offload(writing := lease(), 0, batch).locations.values())
             store.commit(writing), store.release(writing), store.end_copy_down(0)
         elif action == "invalidate":
-            store.invalidate(Selector(weights=name))
+            invalidate(store, weights=name)
             end(len(writes))
             assert not any(store.has_anywhere(chain(name, 4)))
         check_store(store)
@@ -153,3 +152,12 @@ def test_a_copy_that_is_trusted_had_its_own_bytes_throughout(steps):
     drain(store)
     assert store.write_behind.num_pages == 0
     assert not any(each.num_leases for each in store.disk._ring)
+
+
+def test_pages_stay_queued_while_the_ring_seeks_room(monkeypatch):
+    monkeypatch.setattr(ring, "MAX_STEPS", 2)
+    store = store_of(40, disk_pages=16)
+    save(store, chain("a", 16)), drain(store)
+    store.disk.touch(chain("a", 16))
+    save(store, chain("b", 1))
+    assert (drain(store), store.write_behind.num_unwritten) == ([chain("b", 1)], 0)
