@@ -8,7 +8,19 @@ import typer
 from kvcluster.cli.main import main
 
 NAMES = (
-    *("transfer", "disk", "lookup", "keys", "pool", "bookkeeping", "stalls", "vllm", "gpu"),
+    *(
+        "transfer",
+        "disk",
+        "lookup",
+        "fleet",
+        "failover",
+        "keys",
+        "pool",
+        "bookkeeping",
+        "stalls",
+        "vllm",
+        "gpu",
+    ),
     *("gpu-check", "soak", "step-cache", "blend", "charts"),
 )
 

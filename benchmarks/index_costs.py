@@ -69,7 +69,7 @@ def _uses(
     num_shared: int,
     look_up: Callable[[int], int],
 ) -> dict[str, Work]:
-    chance, shared = random.Random(num_shared), chains[0][:num_shared]
+    chance, shared = random.Random(f"new {num_shared}"), chains[0][:num_shared]
     for chain in chains:
         index.publish(0, chain[:_CACHED_BLOCKS])
     resident, *fresh = (

@@ -40,6 +40,8 @@ class Publisher:
         counters: Counters,
     ) -> None:
         self.failure: str | None = "the shard has not reached the index yet"
+        self.is_behind = False
+        """It has more to send than one round takes."""
         self._index = index
         self._describe = describe
         self._timeouts = timeouts
@@ -108,20 +110,20 @@ class Publisher:
             asked, beat = self._asked, time.monotonic() >= self._next_beat_at
             if beat:
                 self._next_beat_at = time.monotonic() + self._timeouts.heartbeat_s
-        is_unfinished = False
         try:
             for _ in range(len(self._news)):  # also while the index is down, or they would pile up
                 self._news.popleft()()
             if beat or self.failure or not self._writer:
                 self._beat()
-            is_unfinished = self._send(self._writer, asked) if self._writer else False
+            self.is_behind = self._send(self._writer, asked) if self._writer else False
         except Exception as error:
+            self.is_behind = False
             self._counters.add("index_failures")
             self._set_failure(one_line(error))
         with self._changed:
             self._listed = self._served = asked
             self._changed.notify_all()
-            return 0 if is_unfinished else max(self._next_beat_at - time.monotonic(), 0)
+            return 0 if self.is_behind else max(self._next_beat_at - time.monotonic(), 0)
 
     def _beat(self) -> None:
         index, lapse_s, now = self._index, self._timeouts.lapse_s, time.monotonic()
@@ -166,7 +168,7 @@ class Publisher:
         return True
 
     def _end_term(self) -> None:
-        self._writer = None
+        self._writer, self.is_behind = None, True
         self._counters.add("index_rebuilds")
 
     def _set_failure(self, failure: str | None) -> None:
