@@ -25,7 +25,7 @@ from kvcluster.store.disk.records import ALIGNMENT
 from kvcluster.store.records import DISK
 from kvcluster.transport.interface import Transfer
 
-_DISK_CONCURRENCY = 4
+_DISK_CONCURRENCY = 6
 
 
 class Holder(NamedTuple):

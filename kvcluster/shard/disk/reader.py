@@ -3,8 +3,10 @@
 A stage is shared host memory, so every transport serves a staged range as it would a host tier's.
 """
 
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
+from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
@@ -15,7 +17,6 @@ from kvcluster.memory.extents import Extent, joined
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.disk.health import Health
 from kvcluster.shard.disk.keeper import DiskKeeper
-from kvcluster.shard.media import STAGE_SLOTS
 from kvcluster.shard.window import Window
 from kvcluster.store.disk.records import DiskPage, stride_of
 from kvcluster.store.records import Location
@@ -39,10 +40,6 @@ class DiskReader:
         self._keeper = keeper
         self._health = health
         self._timeout_s = timeout_s
-        self._threads = ThreadPoolExecutor(STAGE_SLOTS, "kvcluster-disk-read")
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
 
     def stage(self, keys: list[bytes]) -> Staged | None:
         """Returns None if the stage is full for now. Raises `TransferError` unless the pages are
@@ -58,7 +55,7 @@ class DiskReader:
             raise TransferError("the range is too large for the stage", "ticket")
         if (slot := stage.try_acquire(_SLOT_WAIT_S)) is None:
             return None
-        reading = self._threads.submit(self._read, volume.slab, keys, pages, stage, slot)
+        reading = _begin(partial(self._read, volume.slab, keys, pages, stage, slot))
         if wait([reading], self._timeout_s).not_done or reading.exception():
             # The slot is free only once the kernel has stopped writing to it.
             reading.add_done_callback(lambda _: stage.release([slot]))
@@ -103,3 +100,17 @@ class DiskReader:
         text = one_line(error) if error else f"a read took over {self._timeout_s:g} s"
         self._health.fail("failed_disk_reads", failure := TransferError(text, "disk"))
         return failure
+
+
+def _begin(read: Callable[[], None]) -> Future[None]:
+    """Not in a thread pool, since Python would wait at exit for a read that hangs there."""
+    reading = Future[None]()
+
+    def run() -> None:
+        try:
+            reading.set_result(read())
+        except Exception as error:
+            reading.set_exception(error)
+
+    threading.Thread(target=run, name="kvcluster-disk-read", daemon=True).start()
+    return reading

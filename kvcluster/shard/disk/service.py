@@ -31,7 +31,7 @@ class DiskService:
         self._writer.flush(self._config.timeouts.flush_s)
 
     def close(self) -> None:
-        for part in (self._writer, self.reader, self.keeper):
+        for part in (self._writer, self.keeper):
             part.close()
 
     def stats(self) -> DiskTierStats:
