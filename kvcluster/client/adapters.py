@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from kvcluster.client.cluster import Cluster
 from kvcluster.client.explaining import Explainer
 from kvcluster.errors import KVClusterError
+from kvcluster.keys.hasher import BlockHasher
 from kvcluster.keys.request import Request
 from kvcluster.memory.gpus import visible_gpus
-from kvcluster.protocol.engine import Confirmed
+from kvcluster.protocol.engine import CacheChanges, Confirmed
 from kvcluster.protocol.records import ShardRecord
 
 if TYPE_CHECKING:
@@ -41,6 +42,18 @@ class ClusterControls:
     def confirm(self, request: Request, worker: str, weights: str, max_tokens: int) -> Confirmed:
         """Returns the worker's longest hit whose owners say that they have it."""
         return self._cluster._confirmer.confirm(request, worker, weights, max_tokens)
+
+    def has_worker(self, worker: str) -> bool:
+        """Reads the registry's changes. Raises `UnavailableError` if the index is down."""
+        return worker in self._cluster._directory.current().workers
+
+    def hasher_of(self, worker: str, weights: str) -> BlockHasher | None:
+        """Returns None unless the registry, as last read, has the worker with these weights."""
+        return self._cluster._confirmer.hasher_of(worker, weights)
+
+    def list_own_cache(self, worker: str, weights: str, changes: CacheChanges) -> bool:
+        """As `EngineApi.list_own_cache`, on the first of the worker's shards on this machine."""
+        return self._cluster._confirmer.list_own_cache(worker, weights, changes)
 
     def note_load(self, worker: str, queued_tokens: int) -> None:
         """Tells the router a worker's load, which includes what was just routed there."""

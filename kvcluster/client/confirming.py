@@ -1,4 +1,4 @@
-"""A lookup that the owners confirm, for a scheduler that is about to promise a hit."""
+"""What an engine's scheduler asks of its own shard, which needs no session."""
 
 import contextlib
 
@@ -7,8 +7,9 @@ from kvcluster.client.search import hasher_for
 from kvcluster.errors import UnavailableError
 from kvcluster.index.directory import Directory
 from kvcluster.index.members import Members
+from kvcluster.keys.hasher import BlockHasher
 from kvcluster.keys.request import Request
-from kvcluster.protocol.engine import Confirmed, EngineApi
+from kvcluster.protocol.engine import CacheChanges, Confirmed, EngineApi
 from kvcluster.protocol.records import RankRecord, ShardRecord
 from kvcluster.rpc.calls import Channel
 from kvcluster.rpc.sockets import connect_local
@@ -22,6 +23,7 @@ class Confirmer:
         self._channels: dict[str, Channel] = {}
 
     def confirm(self, request: Request, worker: str, weights: str, max_tokens: int) -> Confirmed:
+        """A lookup that the owners confirm, for a scheduler that is about to promise a hit."""
         ranks = _ranks(self._directory.last_known(), worker, weights) or _ranks(
             self._directory.current(), worker, weights
         )
@@ -39,6 +41,17 @@ class Confirmer:
         if estimate > max_tokens and any(tail for _, tail in profile.slices):
             return Confirmed()
         return Confirmed(min(estimate, len(blocks) * size))
+
+    def hasher_of(self, worker: str, weights: str) -> BlockHasher | None:
+        ranks = _ranks(self._directory.last_known(), worker, weights)
+        return hasher_for(ranks[0][1].profile.namespace) if ranks else None
+
+    def list_own_cache(self, worker: str, weights: str, changes: CacheChanges) -> bool:
+        for shard, _ in _ranks(self._directory.last_known(), worker, weights):
+            if channel := self._channel(shard):
+                calls = channel.bind(EngineApi, shard.read_timeouts().call_s)
+                return calls.list_own_cache(worker, weights, changes)
+        return False
 
     def close(self) -> None:
         for channel in list(self._channels.values()):

@@ -52,7 +52,7 @@ def holdings_of(part: Part, found: Found, prefill_speeds: Floats) -> Holdings:
         better = np.flatnonzero(own.cached_tokens >= held.cached_tokens)
         held.put(better, Holdings._make(column[better] for column in own))
     in_engine = np.zeros(len(cohort.workers), np.int64)
-    for tag, num_blocks in getattr(found.own or found, "engine_blocks", {}).items():
+    for tag, num_blocks in (found.own or found).engine_blocks.items():
         if (row := cohort.rows_by_cache_tag.get(tag)) is not None:
             in_engine[row] = num_blocks
     held.engine_tokens[:] = in_engine[part.rows] * cohort.profile.namespace.block_size

@@ -89,6 +89,19 @@ class Reserved:
     """How many of the first pages asked for the shard will then hold."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class CacheChanges:
+    """What an engine's own prefix cache has dropped and then gained, by block id."""
+
+    tag: bytes
+    """The listing's random name, as long as a slice's tag."""
+    is_first: bool = False
+    """It begins a listing, in place of the worker's last."""
+    removed: list[bytes] = field(default_factory=list)
+    """Each is in the listing. None of `added` is, once these have gone."""
+    added: list[bytes] = field(default_factory=list)
+
+
 class EngineApi(Protocol):
     """Served on the shard's local socket.
 
@@ -101,6 +114,13 @@ class EngineApi(Protocol):
 
     def confirm(self, rank: RankRecord, block_hashes: list[bytes]) -> Confirmed:
         """It needs no session, and moves and leases nothing."""
+
+    def list_own_cache(self, worker: str, weights: str, changes: CacheChanges) -> bool:
+        """Tells routers what the engine's own prefix cache holds. It needs no session.
+
+        A listing ends when the worker's rank here detaches, or after some seconds without a call.
+        Returns False, changing nothing, if there is no such listing or no such rank.
+        """
 
     def attach(self, session: bytes, attachment: Attachment) -> list[int]:
         """Registers the rank, and returns the numbers of the media for it to map."""

@@ -1,6 +1,7 @@
 """Answers the engines on this shard's GPU: their sessions, loads and saves."""
 
 import math
+import time
 from collections.abc import Container
 
 import numpy as np
@@ -12,6 +13,7 @@ from kvcluster.metrics.counters import Counters
 from kvcluster.metrics.engine_counts import EngineCounts
 from kvcluster.protocol.engine import (
     Attachment,
+    CacheChanges,
     Chain,
     Confirmed,
     Delivery,
@@ -22,6 +24,7 @@ from kvcluster.protocol.engine import (
 from kvcluster.protocol.records import RankRecord
 from kvcluster.shard.admission import Admission
 from kvcluster.shard.contents import Contents
+from kvcluster.shard.engine_caches import EngineCaches
 from kvcluster.shard.link_speeds import MeasuredSpeeds
 from kvcluster.shard.loader import Loader
 from kvcluster.shard.publisher import Publisher
@@ -64,6 +67,7 @@ class EngineService:
         self._admission = admission
         self._speeds = speeds
         self._counters = counters
+        self._own_caches = EngineCaches(roster, publisher, time.monotonic)
         self._streams: dict[LeaseId, tuple[Stream, Chain]] = {}
         self._has_pulled = False
 
@@ -73,6 +77,9 @@ class EngineService:
 
     def confirm(self, rank: RankRecord, block_hashes: list[bytes]) -> Confirmed:
         return self._loader.confirm(Reader(rank, None), block_hashes)
+
+    def list_own_cache(self, worker: str, weights: str, changes: CacheChanges) -> bool:
+        return self._own_caches.apply(worker, weights, changes)
 
     def attach(self, session: bytes, attachment: Attachment) -> list[int]:
         if not session.startswith(self._incarnation):
@@ -85,6 +92,7 @@ class EngineService:
     def detach(self, session: bytes) -> None:
         if self._roster.remove(session):
             self.counts.forget(session)
+            self._own_caches.note_detached(session)
             self._speeds.keep_only({rank.worker for rank in self._roster.live_ranks()})
             self._publisher.sync(wait=True, record_changed=True)
 
@@ -186,6 +194,7 @@ class EngineService:
     def tidy(self) -> None:
         """Closes the streams whose leases have ended. An engine that has stalled with slots of the
         window loses its lease early if other loads are waiting for them."""
+        self._own_caches.tidy()
         max_idle_s = self._config.timeouts.pull_s / 2
         for lease_id, (stream, _) in list(self._streams.items()):
             with self._contents as store:

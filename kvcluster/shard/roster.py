@@ -2,7 +2,7 @@
 
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvcluster.errors import UnavailableError
 from kvcluster.protocol.engine import Attachment
@@ -14,6 +14,7 @@ from kvcluster.shard.reader import Reader
 class _Session:
     reader: Reader
     heard_at: float
+    cache_tag: bytes = b""
 
 
 class Roster:
@@ -24,9 +25,12 @@ class Roster:
 
     def add(self, session: bytes, attachment: Attachment) -> None:
         with self._lock:
-            self._sessions[session] = _Session(
-                Reader(attachment.rank, attachment.replicas), time.monotonic()
+            reader, known = (
+                Reader(attachment.rank, attachment.replicas),
+                self._sessions.get(session),
             )
+            tag = known.cache_tag if known else b""
+            self._sessions[session] = _Session(reader, time.monotonic(), tag)
 
     def remove(self, session: bytes) -> bool:
         with self._lock:
@@ -39,9 +43,24 @@ class Roster:
         found.heard_at = time.monotonic()
         return found.reader
 
+    def latest_session(self, worker: str, weights: str) -> bytes | None:
+        with self._lock:
+            for session, each in reversed(self._sessions.items()):
+                rank = each.reader.rank
+                if (rank.worker, rank.profile.namespace.weights) == (worker, weights):
+                    return session
+        return None
+
+    def set_cache_tag(self, session: bytes, tag: bytes) -> None:
+        with self._lock:
+            if found := self._sessions.get(session):
+                found.cache_tag = tag
+
     def live_ranks(self) -> tuple[RankRecord, ...]:
         since = time.monotonic() - self._lapse_s
         with self._lock:
             return tuple(
-                each.reader.rank for each in self._sessions.values() if each.heard_at > since
+                replace(each.reader.rank, cache_tag=each.cache_tag)
+                for each in self._sessions.values()
+                if each.heard_at > since
             )

@@ -124,7 +124,7 @@ def prefix_of(found):
 
 def engine_tokens(worker, found):
     blocks = max(
-        getattr(found, "engine_blocks", {}).get(rank.cache_tag, 0) for _, rank in worker.ranks
+        (found.own or found).engine_blocks.get(rank.cache_tag, 0) for _, rank in worker.ranks
     )
     return blocks * worker.profile.namespace.block_size
 

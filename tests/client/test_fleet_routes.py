@@ -15,6 +15,7 @@ from kvcluster.client.identity import Identity
 from kvcluster.client.search import Found, HolderRun, hasher_for
 from kvcluster.client.selection import ALL, Selection
 from kvcluster.errors import RequestHashError
+from kvcluster.index.directory import Directory
 from kvcluster.index.interface import Entry, TierKind
 from kvcluster.index.members import Members
 from kvcluster.metrics.counters import Counters
@@ -120,7 +121,10 @@ def random_found(rng, members, profile, request):
             spans += [
                 (Entry(incarnation, t, tier), span) for t, _ in some(rng, profile.slices, 0.8)
             ]
-    return found_in(profile, request, spans)
+    tags = some(rng, [name.encode() * 12 for name in "abcdefghij"])
+    limit = (len(request.tokens) - 1) // BLOCK
+    in_engines = {tag: min(rng.choice([8, 30, 60]), limit) for tag in tags}
+    return found_in(profile, request, spans, engine_blocks=in_engines)
 
 
 def random_findings(rng, members, request):
@@ -140,7 +144,7 @@ class Scheduler:
         self.clock = Clock()
         monkeypatch.setattr(routing, "time", SimpleNamespace(monotonic=self.clock))
         monkeypatch.setattr(routing, "search_any_slicing", lambda *_: self._results)
-        self._routing = routing.Routing(None, Counters())
+        self._routing = routing.Routing(Directory(None, self.clock), Counters())
 
     def route(self, members, findings, request, names=None, loads=None, selection=ALL):
         self._results = members, [findings]

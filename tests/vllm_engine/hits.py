@@ -1,11 +1,34 @@
-"""Runs in an engine's process, and reads a hit's blocks through vLLM's own tables and tensors."""
+"""What an engine hits, as a scheduler predicts it and as vLLM's own tables and tensors show it."""
 
 import hashlib
+import re
 from unittest import mock
 
 import torch
 
+import kvcluster
 from tests.vllm_engine.engines import core, generate
+
+
+def own_tokens(cluster, prompt):
+    """What a new scheduler credits to each engine's own cache, in the order of its routes."""
+    with kvcluster.connect(cluster.name, redis_url=cluster.redis_url) as scheduler:
+        routes = scheduler.route(kvcluster.Request(prompt))
+    found = (re.search(r"(\d+) of the local tokens", each.explanation) for each in routes)
+    return {route.worker: int(n[1]) if n else 0 for route, n in zip(routes, found, strict=True)}
+
+
+# These run in the engine's process.
+
+
+def own_hit(llm, prompt):
+    """Asks vLLM's own cache, and leaves it as it is."""
+    from vllm import SamplingParams
+    from vllm.v1.request import Request
+
+    engine = core(llm)
+    request = Request("", prompt, SamplingParams(), None, block_hasher=engine.request_block_hasher)
+    return engine.scheduler.kv_cache_manager.get_computed_blocks(request)[1]
 
 
 def answer_with_pages(llm, prompt, num_tokens):

@@ -131,3 +131,8 @@ def reset(llm):
 
 def reload_weights(llm, folder):
     llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+
+
+def sleep_and_wake(llm):
+    llm.sleep(level=1)
+    llm.wake_up()

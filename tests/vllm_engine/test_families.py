@@ -8,7 +8,7 @@ from tests.builders import eventually
 from tests.vllm_engine import cpu_workers, interference
 from tests.vllm_engine.engines import counters, forget, used_blocks
 from tests.vllm_engine.families import FAMILIES
-from tests.vllm_engine.hits import answer_with_pages
+from tests.vllm_engine.hits import answer_with_pages, own_tokens
 from tests.vllm_engine.models import fresh_prompt
 
 GENERATING = [name for name in FAMILIES if "pooling" not in name]
@@ -59,6 +59,8 @@ def test_the_other_node_resumes_exactly(pair):
     assert len(set(own_pages.values())) > 2
 
     kinds = b.call(interference.group_kinds)
+    credited = hit if set(kinds) == {"full"} else 0
+    eventually(lambda: own_tokens(cluster, prompt)[a.name] == credited)
     check_damage_shows(b, prompt, hit, len(kinds), has_draft=name in DRAFTING)
     if name in DRAFTING:
         check_look_ahead(cluster, a, b, block)

@@ -8,11 +8,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvcluster import digest_adapter
+from kvcluster import Request, digest_adapter
+from kvcluster.index.members import Members
 from tests.builders import eventually
 from tests.vllm_engine import interference
 from tests.vllm_engine.engines import BLOCK, counters, finish, forget, generate, used_blocks
 from tests.vllm_engine.families import HIDDEN, write_model
+from tests.vllm_engine.hits import own_hit, own_tokens
 from tests.vllm_engine.models import assert_same, fresh_prompt, write_adapter
 
 FEATURES = {"enable_lora": True, "enable_prompt_embeds": True, "num_gpu_blocks_override": 34}
@@ -175,10 +177,57 @@ def test_a_hit_that_vanishes_after_its_lookup_is_recomputed(cluster, engines, ev
         a.ask(again := fresh_prompt(BLOCK + 1))
         return b.ask(again).cached
 
+    eventually(lambda: own_tokens(cluster, prompt).get("a") == 3 * BLOCK)  # listed again
     eventually(is_shared_again)
 
 
-def test_weights_that_a_kernel_hides_are_never_shared_after_an_update(engines, tmp_path):
+@pytest.mark.every_release
+@pytest.mark.parametrize(("ours", "theirs"), [(0, 1), (1, 0)])
+def test_a_turn_goes_to_the_replica_whose_own_cache_has_it(
+    cluster, engines, monkeypatch, ours, theirs
+):
+    monkeypatch.setattr(Members, "prefill_speed", lambda *_: None)  # tiny engines' speeds are noise
+    ours, theirs, prompt = engines[ours], engines[theirs], fresh_prompt(2 * BLOCK + 5)
+    turn = prompt + ours.ask(prompt, max_tokens=BLOCK).tokens + fresh_prompt(3)
+
+    def held():
+        return [each.tokens for each in cluster.lookup(Request(turn)).holders]
+
+    eventually(lambda: held() == [3 * BLOCK])
+    assert cluster.prefetch(Request(turn), theirs.name)
+    eventually(lambda: held() == [3 * BLOCK] * 2)
+    eventually(lambda: own_tokens(cluster, turn)[ours.name] == 3 * BLOCK)
+    assert list(own_tokens(cluster, turn).items()) == [(ours.name, 3 * BLOCK), (theirs.name, 0)]
+
+    assert cluster.invalidate(weights=cluster.status()["workers"][0]["weights"])
+    best = cluster.route(Request(turn))[0]
+    assert (best.worker, best.local_tokens, held()) == (ours.name, 3 * BLOCK, [])
+    assert ours.ask(turn).cached == best.local_tokens
+
+
+@pytest.mark.every_release
+def test_routes_follow_vllms_evictions_resets_and_sleep(cluster, engines):
+    (a, _), prompt, later = engines, fresh_prompt(20 * BLOCK + 1), fresh_prompt(20 * BLOCK + 1)
+
+    def credited():
+        return [own_tokens(cluster, each)["a"] for each in (prompt, later)]
+
+    a.call(forget)
+    a.ask(prompt)
+    eventually(lambda: credited() == [20 * BLOCK, 0])
+    a.ask(later)
+    left = a.call(own_hit, prompt)
+    assert 0 < left < 20 * BLOCK
+    eventually(lambda: credited() == [left, 20 * BLOCK])
+    a.call(forget)
+    eventually(lambda: credited() == [0, 0])
+    a.ask(prompt)  # which it loads
+    eventually(lambda: credited() == [20 * BLOCK, 0])
+    a.call(interference.sleep_and_wake)
+    eventually(lambda: credited() == [0, 0])
+
+
+def test_weights_that_a_kernel_hides_are_never_shared_after_an_update(cluster, engines, tmp_path):
     """On a CPU, vLLM repacks each linear layer and empties its parameter."""
     (a, b), prompt = engines, fresh_prompt(2 * BLOCK + 1)
     old, update = a.ask(prompt), write_model(tmp_path, seed=1)
@@ -189,5 +238,6 @@ def test_weights_that_a_kernel_hides_are_never_shared_after_an_update(engines, t
     assert (first.cached, second.cached) == (0, 0)
     assert first == second != old
     assert "shares no KV with others" in a.log()
+    eventually(lambda: own_tokens(cluster, prompt) == {"a": 2 * BLOCK, "b": 2 * BLOCK})
     a.call(forget)
     assert a.ask(prompt).cached == 2 * BLOCK

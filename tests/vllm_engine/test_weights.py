@@ -5,7 +5,7 @@ import pytest
 from tests.vllm_engine import cpu_workers, interference
 from tests.vllm_engine.engines import BLOCK, finish, forget, scheduler_half, submit
 from tests.vllm_engine.families import write_model
-from tests.vllm_engine.interference import reload_weights
+from tests.vllm_engine.interference import reload_weights, sleep_and_wake
 from tests.vllm_engine.models import assert_same, fresh_prompt
 
 HIT = 2 * BLOCK
@@ -118,11 +118,6 @@ def test_a_request_that_spans_an_update_stores_no_later_block(engines, update):
     b.call(reload_weights, update)
     b.call(forget)
     assert_computed_afresh(b, turn)
-
-
-def sleep_and_wake(llm):
-    llm.sleep(level=1)
-    llm.wake_up()
 
 
 @pytest.mark.every_release

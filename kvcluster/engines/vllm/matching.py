@@ -38,6 +38,10 @@ class Matcher:
         self._link.start()
         self._link.keep_up()
 
+    def cluster(self) -> Cluster | None:
+        """Returns its connection, whose view of the registry it renews every second."""
+        return self._link.current
+
     def ask(self, request: Any, weights: str) -> Future[Match]:
         """The tokens that the owners confirm. It never raises."""
         return self._threads.submit(self._match, request, request.num_tokens, weights)
@@ -79,8 +83,6 @@ class Matcher:
 
     def _has_worker(self, cluster: Cluster, _: Cluster) -> bool:
         try:
-            return any(
-                worker["name"] == self._options.name for worker in cluster.status()["workers"]
-            )
+            return ClusterControls(cluster).has_worker(self._options.name or "")
         except KVClusterError:
             return False

@@ -5,9 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from kvcluster.engines.vllm.cache_mirror import CacheMirror
+from kvcluster.engines.vllm.cache_reporter import CacheReporter
 from kvcluster.engines.vllm.groups import CacheGroup
 from kvcluster.engines.vllm.internals import observe
 from kvcluster.engines.vllm.loads import LoadPlanner
+from kvcluster.engines.vllm.log import logger
 from kvcluster.engines.vllm.matching import Matcher
 from kvcluster.engines.vllm.messages import Step
 from kvcluster.engines.vllm.options import Options
@@ -47,14 +50,21 @@ class SchedulerHalf:
         self._steps_alone = vllm_config.parallel_config.data_parallel_size == 1
         layout = groups, block_size, lookahead(vllm_config)
         self._saves = SavePlanner(manager.block_pool, receipts, adapters, counters, *layout)
+        matcher = Matcher(vllm_config, options, adapters, counters)
         self._loads = LoadPlanner(
-            Matcher(vllm_config, options, adapters, counters),
+            matcher,
             self._version,
             adapters,
             counters,
             *layout,
             null_id=manager.block_pool.null_block.block_id,
         )
+        self._own_cache: CacheReporter | None = None
+        if mirror := _mirror(manager.block_pool, groups, adapters):
+            self._own_cache = CacheReporter(
+                mirror, options.name or "", matcher.cluster, lambda: self._version.current
+            )
+            self._own_cache.loop.start()
         self._tainted = TaintedBlocks(manager)
         self._prefills = Prefills(time.monotonic)
         self._tracked: dict[str, Tracked] = {}
@@ -133,7 +143,10 @@ class SchedulerHalf:
         if output.has_sync_kv_loads:
             step.receipt = self._receipts.expect(lambda: self._tainted.verified(number))
         for tracked in scheduled:
-            tracked.has_run = True
+            tracked.has_run, request = True, tracked.request
+            left = request.num_prompt_tokens - request.num_computed_tokens
+            if self._own_cache and 0 < left <= counts[request.request_id]:
+                self._own_cache.note_computed(tracked)
         if self._saves_on:
             self._plan_saves(counts, output.kv_connector_block_state)
         self._prefills.note_step([(t.request, counts[t.request.request_id]) for t in scheduled])
@@ -167,12 +180,16 @@ class SchedulerHalf:
         if (tracked := self._tracked.pop(request.request_id, None)) is None:
             return
         self._tainted.forget(tracked)
+        if self._own_cache:
+            self._own_cache.note_computed(tracked)
         if tracked.has_run and self._saves_on:
             computed = request.num_computed_tokens - request.num_in_flight_tokens
             computed, step = min(computed, request.num_tokens - 1), self._step_number - 1
             self._saves.plan(tracked, computed, tables, (), step, is_last=True)
 
     def close(self) -> None:
+        if self._own_cache:
+            self._own_cache.loop.close(wait=False)
         self._loads.close()
 
     def _track(self, request: Any) -> Tracked:
@@ -206,6 +223,8 @@ class SchedulerHalf:
     def _note_reset(self, has_succeeded: bool) -> None:
         if has_succeeded:
             self._version.note_reset()
+            if self._own_cache:
+                self._own_cache.note_reset()
             for tracked in self._tracked.values():
                 tracked.answer, tracked.saved_blocks = None, 0
 
@@ -213,6 +232,17 @@ class SchedulerHalf:
         self._saves.cancel_unsent()
         for tracked in self._tracked.values():
             tracked.answer, tracked.may_save, tracked.saved_blocks = None, False, 0
+
+
+def _mirror(pool: Any, groups: Sequence[CacheGroup], adapters: Adapters) -> CacheMirror | None:
+    """With windows or states, a hit needs more than the leading blocks, which is all that a router
+    is told of an engine's own cache."""
+    try:
+        if pool.enable_caching and all(group.kind == "full" for group in groups):
+            return CacheMirror(pool, groups[0].number, adapters)
+    except AttributeError as error:
+        logger.warning("kvcluster cannot tell routers what vLLM's own cache holds: %s", error)
+    return None
 
 
 def _side_caches(engine_config: Any) -> Iterator[SideCache]:
