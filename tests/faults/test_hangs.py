@@ -110,6 +110,21 @@ def test_a_slow_shard_is_spared_until_it_has_had_its_time_to_start(farm, stack, 
     eventually(lambda: not process.is_running())
 
 
+def test_a_shard_that_takes_long_over_an_invalidation_is_spared_and_counted(farm):
+    saved, process = Saved.at(farm.a), farm.process(farm.a)
+    farm.trap(farm.a, "store.sweeper.Sweeper.sweep", traps.sweep_for, 2 * LAPSE_S)
+    assert farm.cluster.invalidate(salt=saved.request.salt) == 4
+    assert (process.is_running(), saved.load(farm.a)) == (True, 0)
+
+
+def test_a_shard_that_is_stuck_in_an_invalidation_is_replaced(farm, tmp_path):
+    saved, process = Saved.at(farm.a), farm.process(farm.a)
+    farm.trap(farm.a, "store.sweeper.Sweeper.sweep", traps.stall, tmp_path / "stalled")
+    assert farm.cluster.invalidate(salt=saved.request.salt) == 0
+    eventually(lambda: not process.is_running())
+    assert saved.load(farm.b) == 0
+
+
 def test_the_supervisors_death_loses_nothing(farm):
     saved, control = Saved.at(farm.a), farm.records[farm.a.shard].control
     processes = [farm.process(worker) for worker in (farm.a, farm.b)]

@@ -102,6 +102,18 @@ def stall(flag, *_):
         time.sleep(0.02)
 
 
+def sweep_for(seconds, sweeper, *_):
+    """The next invalidation takes slices for so long, as that of a very large shard would."""
+    until = time.monotonic() + seconds
+
+    def sweep(*_):
+        if time.monotonic() > until:
+            del sweeper.sweep
+
+    sweeper.sweep = sweep
+    return sweeper, 0
+
+
 def flip_what_is_sent(_, wire, views):
     damaged = bytearray(views[0])
     damaged[0] ^= 1
