@@ -25,7 +25,6 @@ SYSTEM_BLOCKS = 96
 REQUEST_BLOCKS = 512
 SYSTEM_PROMPT = [7] * (SYSTEM_BLOCKS * BLOCK_SIZE)
 _TIMEOUTS = Timeouts(index_s=10)
-_POLLS_PER_BEAT = 2  # a shard's tidying and its gossip each ask for changes
 _PATIENCE_S = 240
 
 
@@ -59,6 +58,7 @@ class SimulatedFleet:
             left = num_blocks // num_shards - len(chain)
             for _ in range(max(round(left / (REQUEST_BLOCKS - SYSTEM_BLOCKS)), 1)):
                 self._save(shard)
+        for shard in self._shards:
             shard.publisher.start()
             self._await(shard)
         self._polls = Loop("poll", self._poll)
@@ -119,10 +119,10 @@ class SimulatedFleet:
             time.sleep(0.002)
 
     def _poll(self) -> float:
-        """The shards share one copy of the membership, for which each of them asks."""
+        """The shards share one copy of the membership, which each checks at every heartbeat."""
         began_at = time.monotonic()
-        for _ in range(len(self._shards) * _POLLS_PER_BEAT // 16):
-            self._directory.current()
+        for _ in range(-(-len(self._shards) // 16)):
+            self._directory.probe([])
         return max(began_at + _TIMEOUTS.heartbeat_s / 16 - time.monotonic(), 0)
 
     def _save(self, shard: _Shard) -> None:

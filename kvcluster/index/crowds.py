@@ -5,10 +5,9 @@ is kept for longer the larger it is, so each reader takes a bounded number of en
 """
 
 import random
-from collections.abc import Container
 from dataclasses import dataclass
 
-from kvcluster.index.listing import Listing
+from kvcluster.index.listing import Listing, Writers
 
 MIN_ENTRIES = 128
 _ENTRIES_PER_S = 128
@@ -24,7 +23,7 @@ class Crowd:
     """A few fields that are read each time. An invalidation removes them all, and so shows."""
     _listed: tuple[object, Listing] | None = None
 
-    def listing(self, writers: Container[bytes] | None) -> Listing:
+    def listing(self, writers: Writers) -> Listing:
         listed = self._listed
         if listed is None or listed[0] is not writers:
             listed = self._listed = writers, Listing(self.values, writers)

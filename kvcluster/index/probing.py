@@ -4,19 +4,17 @@ The first reads every run. The second is needed only where prompts part within a
 blocks that may be listed singly, and what a remembered crowd may have gained since it was read.
 """
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby, islice
 
 from kvcluster.index.crowds import MIN_ENTRIES, Crowd, Crowds
 from kvcluster.index.entries import SINGLE_KEY_BYTES, in_every_tier
 from kvcluster.index.interface import Blocks
-from kvcluster.index.listing import NOBODY, Holders, Listing
+from kvcluster.index.listing import NOBODY, Holders, Listing, Writers
 from kvcluster.index.spans import HolderRun, Span
 from kvcluster.keys.runs import RUN_BLOCKS
 
-WritersAt = Callable[[bytes], Container[bytes] | None]
-"""Given the membership's epoch, it returns the writers whose entries count, or None for all."""
 _UNLISTED = Listing({}, None)
 
 
@@ -34,36 +32,53 @@ class _Unclear:
 
 
 def probe(
-    blocks: Blocks, crowds: Crowds, spans: Sequence[Span], writers_at: WritersAt, now: float
+    blocks: Blocks,
+    crowds: Crowds,
+    spans: Sequence[Span],
+    writers_at: Callable[[bytes], Writers],
+    now: float,
 ) -> list[list[HolderRun]]:
-    """Each span's answer covers all of its blocks."""
+    """Each span's answer covers all of its blocks. `writers_at` is told the membership's epoch."""
     runs = [run for span in spans for run, _ in span.parts]
     epoch, values, remembered = _read_runs(blocks, crowds, runs, now)
-    writers, at = writers_at(epoch), 0
-    found: list[list[HolderRun | _Unclear]] = []
-    unclear: list[_Unclear] = []
-    for span in spans:
-        found.append(parts := list[HolderRun | _Unclear]())
-        for run, some in span.parts:
-            listing, later = _UNLISTED, None
-            if crowd := remembered.get(at):
-                listing = crowd.listing(writers)
-                is_fresh = at + 1 < len(runs) and len(values[at + 1]) < MIN_ENTRIES
-                later = list(values[at + 1]) if is_fresh and at + 1 not in remembered else []
-            elif values[at]:
-                listing = Listing(values[at], writers)
-            last, at = span.samples.get(some[-1]), at + 1
-            if not listing.everyone or (last and listing.seems_whole(_slots(some), last)):
-                parts.append(HolderRun(some, listing.everyone))
-            else:
-                parts.append(_Unclear(run, some, listing, later))
-        if ours := [each for each in parts if isinstance(each, _Unclear)]:
-            hashes = iter(span.hashes_at(list(chain.from_iterable(each.blocks for each in ours))))
-            for each in ours:
-                each.hashes += islice(hashes, len(each.blocks))
-            unclear += ours
+    writers = writers_at(epoch)
+    listings = [Listing(each, writers) if each else _UNLISTED for each in values]
+    later_fields: list[list[bytes] | None] = [None] * len(runs)
+    for at, crowd in remembered.items():
+        listings[at] = crowd.listing(writers)
+        is_read = at + 1 < len(runs) and at + 1 not in remembered
+        later_fields[at] = list(values[at + 1])[:MIN_ENTRIES] if is_read else []
+    read = zip(listings, later_fields, strict=True)
+    found = [_first_look(span, read) for span in spans]
+    unclear = [each for parts in found for each in parts if isinstance(each, _Unclear)]
     _clear_up(blocks, unclear, writers)
     return [_joined(parts) for parts in found]
+
+
+def _first_look(
+    span: Span, read: Iterator[tuple[Listing, list[bytes] | None]]
+) -> list[HolderRun | _Unclear]:
+    """Takes the span's runs from `read`. Those that stay unclear get their blocks' hashes."""
+    parts, unclear, samples = list[HolderRun | _Unclear](), list[_Unclear](), span.samples
+    start, holders = 0, None
+    for (run, some), (listing, later) in zip(span.parts, read, strict=False):
+        last = samples.get(some.stop - 1)
+        is_clear = not listing.everyone or (last and listing.seems_whole(_slots(some), last))
+        if holders is not None and not (is_clear and holders is listing.everyone):
+            parts.append(HolderRun(range(start, some.start), holders))
+            holders = None
+        if not is_clear:
+            unclear.append(_Unclear(run, some, listing, later))
+            parts.append(unclear[-1])
+        elif holders is None:
+            start, holders = some.start, listing.everyone
+    if holders is not None:
+        parts.append(HolderRun(range(start, span.parts[-1][1].stop), holders))
+    if unclear:
+        hashes = iter(span.hashes_at(list(chain.from_iterable(each.blocks for each in unclear))))
+        for each in unclear:
+            each.hashes += islice(hashes, len(each.blocks))
+    return parts
 
 
 def _read_runs(
@@ -81,7 +96,7 @@ def _read_runs(
     return epoch, values, remembered
 
 
-def _clear_up(blocks: Blocks, parts: list[_Unclear], writers: Container[bytes] | None) -> None:
+def _clear_up(blocks: Blocks, parts: list[_Unclear], writers: Writers) -> None:
     keys, only, askers = list[bytes](), dict[int, list[bytes]](), list[tuple[_Unclear, int]]()
     for part in parts:
         part.holders, singles = part.listing.compare(_slots(part.blocks), part.hashes)

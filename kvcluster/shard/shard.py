@@ -241,6 +241,6 @@ class Shard:
         self._leases.tidy()
         self._engines.tidy()
         with contextlib.suppress(KVClusterError):  # the publisher reports the index's failures
-            members = self._directory.current()
+            members, _ = self._directory.probe([])
             self._transports.tidy(members.shards)
             self._sweeper.step(members)
