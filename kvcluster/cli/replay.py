@@ -18,7 +18,8 @@ from kvcluster.cli.capacity import disk_size_option, size_option, tokens_on_disk
 from kvcluster.cli.replay_report import draw, show
 from kvcluster.errors import ConfigError
 from kvcluster.model.spec import ModelSpec
-from kvcluster.replay.baselines import ceiling, pooled_lru, private_lru
+from kvcluster.replay.baselines import ceiling, pooled, private_lru
+from kvcluster.replay.caches import Arc, S3Fifo
 from kvcluster.replay.plot import check_plot
 from kvcluster.replay.setup import DEFAULT_BYTES_PER_TOKEN, ROUTINGS, TIERS, Setup
 from kvcluster.replay.simulation import simulate
@@ -225,7 +226,9 @@ def _point(
         "max_load_ratio": outcome.max_load_ratio,
         "pulled_tokens": outcome.pulled_tokens,
         "spilled_tokens": outcome.spilled_tokens,
-        "pooled_lru_hit_rate": pooled_lru(trace, setup),
+        "pooled_lru_hit_rate": pooled(trace, setup),
+        "pooled_arc_hit_rate": pooled(trace, setup, Arc),
+        "pooled_s3_fifo_hit_rate": pooled(trace, setup, S3Fifo),
         "private_lru_hit_rate": routed.hit_rate,
         "private_lru_round_robin_hit_rate": in_turn.hit_rate,
     }

@@ -13,6 +13,8 @@ from kvcluster.routing.speeds import should_pull
 
 _BASELINES = {
     "pooled_lru_hit_rate": "One pooled LRU",
+    "pooled_arc_hit_rate": "One pooled ARC",
+    "pooled_s3_fifo_hit_rate": "One pooled S3-FIFO",
     "private_lru_hit_rate": "Private LRUs, prefix-aware routing",
     "private_lru_round_robin_hit_rate": "Private LRUs, round robin",
 }
@@ -43,7 +45,9 @@ def show(report: dict[str, Any], setup: Setup, duration_s: float) -> None:
         f"of {_pool_label(report, ' ')} tokens"
     )
     if setup.has_lower_tiers:
-        print(f"The LRUs are as large as all of a worker's tiers: {setup.total_tokens:,} tokens.")
+        print(
+            f"The other caches are as large as all of a worker's tiers: {setup.total_tokens:,} tokens."
+        )
     print(f"Routing: {setup.routing}. Eviction: {setup.eviction}.\n")
     Console(highlight=False, width=160).print(_table(report))
     print(

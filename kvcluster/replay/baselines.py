@@ -1,8 +1,8 @@
-"""What a replay is compared with: plain LRU caches, and memory without limit."""
+"""What a replay is compared with: caches under classic policies, and memory without limit."""
 
-from collections import OrderedDict
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
+from kvcluster.replay.caches import Cache, Lru
 from kvcluster.replay.outcome import Outcome
 from kvcluster.replay.setup import Setup
 from kvcluster.replay.trace import Trace
@@ -16,7 +16,7 @@ def private_lru(trace: Trace, setup: Setup) -> Outcome:
     A cache is as large as all the worker's tiers, and as fast as its pool.
     """
     size, now = trace.block_tokens, 0.0
-    caches: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(setup.workers)]
+    caches = [Lru(setup.total_tokens // size) for _ in range(setup.workers)]
     router, outcome = Router(lambda: now), Outcome.of(setup.workers)
     for number, arrival in enumerate(trace.arrivals):
         now, loadable = arrival.at_s, trace.loadable(arrival)
@@ -32,23 +32,23 @@ def private_lru(trace: Trace, setup: Setup) -> Outcome:
         cache = caches[worker]
         outcome.count(worker, arrival.num_tokens, size * _hit(cache, loadable))
         for block in reversed(arrival.blocks):
-            cache[block] = None
-            cache.move_to_end(block)
-        while len(cache) > setup.total_tokens // size:
-            cache.popitem(last=False)
+            cache.use(block)
     return outcome
 
 
-def pooled_lru(trace: Trace, setup: Setup) -> float:
+def pooled(trace: Trace, setup: Setup, policy: Callable[[int], Cache] = Lru) -> float:
     """The hit rate of one cache as large as all the workers' tiers."""
-    tokens = setup.workers * (setup.total_tokens - setup.total_tokens % trace.block_tokens)
-    whole = Setup(workers=1, capacity_tokens=tokens, routing="round-robin")
-    return private_lru(trace, whole).hit_rate
+    cache, num_hits = policy(setup.workers * (setup.total_tokens // trace.block_tokens)), 0
+    for arrival in trace.arrivals:
+        num_hits += _hit(cache, trace.loadable(arrival))
+        for block in reversed(arrival.blocks):  # so that a tail is evicted before its prefix
+            cache.use(block)
+    return num_hits * trace.block_tokens / trace.num_tokens
 
 
 def ceiling(trace: Trace) -> float:
     """The hit rate if nothing were ever evicted."""
-    return pooled_lru(trace, Setup(workers=1, capacity_tokens=trace.num_tokens))
+    return pooled(trace, Setup(workers=1, capacity_tokens=trace.num_tokens))
 
 
 def _hit(cache: Container[int], blocks: Sequence[int]) -> int:

@@ -38,7 +38,7 @@ def plot(
     figure = Figure(figsize=(7.5, 4.5), dpi=150, layout="constrained")
     axes = figure.subplots()
     below: Sequence[float] = [0.0] * len(capacities)
-    for (name, rates), marker in zip(hit_rates.items(), "osD^", strict=False):
+    for (name, rates), marker in zip(hit_rates.items(), "osvPD^", strict=False):
         (line,) = axes.plot(list(capacities), rates, marker=marker, label=name)
         if is_stacked:
             axes.fill_between(list(capacities), below, rates, color=line.get_color(), alpha=0.15)

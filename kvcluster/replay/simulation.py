@@ -21,8 +21,9 @@ from kvcluster.routing.recent import sample_blocks
 from kvcluster.routing.router import Router
 from kvcluster.routing.speeds import OWN_DISK, Speeds, disk_link, should_pull
 from kvcluster.store.load_plan import LoadPlan, Step
+from kvcluster.store.neighbours import gossip_span_s, neighbours_of, whom_to_ask
 from kvcluster.store.records import DISK, POOL
-from kvcluster.store.spilling import Gossip, gossip_span_s, whom_to_ask
+from kvcluster.store.spilling import Gossip
 
 _SLICE, _PEER = b"", "peer"
 _Runs = Sequence[tuple[int, range]]
@@ -48,6 +49,8 @@ class Simulation:
         self.stores = [make_store(trace, setup, self._clock) for _ in range(setup.workers)]
         self._num_beats = 0
         self._heard: list[dict[bytes, Gossip]] = [{} for _ in self.stores]
+        names = [holder_of(each) for each in range(setup.workers)]
+        self._neighbours = {own: neighbours_of(own, names) for own in names}
         self._router = Router(self._clock)
         self._index = Index(setup.workers)
         self._block_bytes = trace.block_tokens * setup.bytes_per_token
@@ -83,11 +86,12 @@ class Simulation:
 
     def _beat(self) -> None:
         self._beat_at, self._num_beats = self._now, self._num_beats + 1
-        span_s = gossip_span_s(len(self.stores), self._setup.heartbeat_s)
-        told = {b"%d" % n: store.spills.gossip(span_s) for n, store in enumerate(self.stores)}
+        span_s = gossip_span_s(len(self._neighbours[holder_of(0)]), self._setup.heartbeat_s)
+        told = {holder_of(n): store.spills.gossip(span_s) for n, store in enumerate(self.stores)}
         for own, store, heard in zip(told, self.stores, self._heard, strict=True):
-            heard |= {peer: told[peer] for peer in whom_to_ask(own, told, self._num_beats)}
-            store.spills.hear({peer: heard[peer] for peer in told if peer in heard})
+            asked = whom_to_ask(self._neighbours[own], self._num_beats)
+            heard |= {peer: told[peer] for peer in asked}
+            store.spills.hear(heard)
 
     def _route(self, arrival: Arrival, keys: Sequence[bytes], runs: _Runs) -> int:
         setup, size, index = self._setup, self._trace.block_tokens, self._index

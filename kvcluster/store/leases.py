@@ -33,7 +33,7 @@ class Lease:
     num_judged: int = 0
     """How many invalidations had begun when `is_void` was last brought up to date."""
     chain: Sequence[bytes] = ()
-    """The keys that a save will have stored, for the eviction policy."""
+    """The keys of a save, for the eviction policy and the disk."""
     num_found: int = 0
     """How many of the first of those were already here."""
     due_at: Mapping[bytes, float] = field(default_factory=dict)

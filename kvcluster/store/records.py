@@ -59,11 +59,11 @@ class Segment:
 Run = list[Page]
 
 
-class Grant(NamedTuple):
+class Rating(NamedTuple):
     """A policy's answer to a save."""
 
-    seconds: Sequence[float]
-    """How long to keep each page of the chain."""
+    penalties_s: Sequence[float]
+    """How much older than it is each page of the chain counts as."""
     num_shared: int
     """Its first pages may have other tails, so they keep a later due time that they already had."""
 

@@ -7,8 +7,7 @@ Spills leave from a shard's last tier and land in the peer's, since that is wher
 headroom is what this shard's next saves will take, so the last copies in it are spilled, if a peer
 offers room or colder pages. A shard with no engine has no headroom, and only receives.
 
-    each heartbeat   ask those that `whom_to_ask` names for their `gossip`, and pass every peer's
-                     latest to `hear`
+    each heartbeat   ask a few neighbours for their `gossip`, and pass each one's latest to `hear`
     after a save     while `spill := plan()`, have `spill.peer` fetch it, and `mark_spare` what
                      the peer then has
     after a pull     the *owner* calls `kept_by_peer` with the keys that the puller stored
@@ -19,7 +18,7 @@ prefix's new tail, and would otherwise evict the prefix from under it.
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -30,29 +29,11 @@ from kvcluster.store.tier import Tier, bytes_in
 _MAX_PAGES = 4096  # bounds a scan, which holds the shard's lock
 _BATCH_BYTES = 256 << 20
 _STEPS = 8
-_MIN_GAIN = 0.5
-"""A page is spilled only to live longer by this share of the time that its shard takes to refill.
+_MIN_GAIN = 1.0
+"""A page is spilled only to live longer by this multiple of the time that its shard takes to refill.
 It is held twice until it is evicted, so among equally busy shards spilling would lose hits."""
 _HOT_S = 10.0
 _MAX_PULLED_PREFIXES = 1024
-_PEERS_PER_BEAT = 8
-_GOSSIP_ROUNDS = 5  # so that a peer may miss some
-
-
-def whom_to_ask(own: bytes, shards: Collection[bytes], beat: int) -> list[bytes]:
-    """Returns a few of the others, in turn, so that gossip does not grow with the cluster.
-
-    Each shard starts after its own place in one order, which spreads the questions evenly too.
-    """
-    peers = sorted((each for each in shards if each != own), key=lambda each: (each < own, each))
-    count = min(len(peers), _PEERS_PER_BEAT)
-    return [peers[(beat * count + n) % len(peers)] for n in range(count)]
-
-
-def gossip_span_s(num_shards: int, heartbeat_s: float) -> float:
-    """Returns how far back a shard's recent saves must reach, for peers that ask in turn."""
-    beats_per_round = max(1, math.ceil((num_shards - 1) / _PEERS_PER_BEAT))
-    return _GOSSIP_ROUNDS * beats_per_round * max(heartbeat_s, 1.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +41,6 @@ class Gossip:
     """What a shard tells its peers."""
 
     number: int
-    capacity_pages: int
     room_bytes: int
     """Free or spare, beyond its headroom."""
     cold: tuple[tuple[float, int], ...]
@@ -128,17 +108,13 @@ class Spills:
         self._num_told += 1
         return Gossip(
             number=self._num_told,
-            capacity_pages=_capacity_pages(self._last),
             room_bytes=max(0, room),
             cold=tuple(self._cold_steps(max(0, -room), now)),
             recent_saves=self._policy.recent_saves(span_s),
         )
 
     def hear(self, latest: Mapping[bytes, Gossip]) -> None:
-        """Takes, by incarnation, the latest gossip of every other shard that accepts spills.
-
-        Call it also when there is no peer: the policy learns its capacity here.
-        """
+        """Takes, by incarnation, the latest gossip of each neighbour that accepts spills."""
         now, rooms, saves = self._clock(), {}, []
         for peer, gossip in latest.items():
             room = self._rooms.get(peer)
@@ -149,12 +125,16 @@ class Spills:
                 saves.append(gossip.recent_saves)
             rooms[peer] = room
         self._rooms = rooms
-        theirs = sum(gossip.capacity_pages for gossip in latest.values())
-        self._policy.hear(saves, theirs + _capacity_pages(self._tiers[0]))
+        self._policy.hear(saves)
 
     def has_free_peer(self) -> bool:
         """True if some peer could accept a spill without losing a page."""
-        return any(room.due_at == -math.inf for room in self._rooms.values())
+        return self.most_free_bytes() > 0
+
+    def most_free_bytes(self) -> int:
+        """Returns the most that one peer could accept without losing a page."""
+        free = (room.steps[-1][1] for room in self._rooms.values() if room.due_at == -math.inf)
+        return max(free, default=0)
 
     def plan(self, wanted_bytes: int = 0) -> Spill | None:
         """Returns the next batch to spill. It uses up the peer's room, so a loop over it ends.
@@ -239,12 +219,14 @@ class Spills:
         self._last.mark_spare(keys, not is_hot)
 
     def _spill(self, peer: bytes, pages: list[Page], min_priority: float = -math.inf) -> Spill:
-        now = self._clock()
+        """Pages of a higher tier shed their penalties, since they land among pages with none."""
+        now, in_last, lift_s = self._clock(), self._last.pages.get, self._policy.max_penalty_s
+        due = (p.due_at if in_last(p.key) is p else min(p.due_at + lift_s, now) for p in pages)
         return Spill(
             peer=peer,
             keys=[page.key for page in pages],
             origins=[page.origin for page in pages],
-            priorities=[max(page.due_at - now, min_priority) for page in pages],
+            priorities=[max(due_at - now, min_priority) for due_at in due],
         )
 
     def _unleased(self) -> dict[bytes, Page]:

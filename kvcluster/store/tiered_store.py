@@ -19,6 +19,7 @@ from kvcluster.pool.geometry import Footprint
 from kvcluster.store.disk.tier import DiskTier
 from kvcluster.store.disk.write_behind import WriteBehind
 from kvcluster.store.eviction import due_times
+from kvcluster.store.eviction.admission import num_admitted
 from kvcluster.store.eviction.policy import EvictionPolicy, LeastRecentlyUsed
 from kvcluster.store.leases import Lease, LeaseId, Leases
 from kvcluster.store.profiles import Profile
@@ -81,6 +82,8 @@ class TieredStore:
         """With no capacity, it has no page and takes none."""
         self.write_behind = WriteBehind(self._tiers, self.disk)
         self.sweeper = Sweeper(voids, self.leases, self._tiers, self.disk)
+        # A lower tier would keep a save's victims, and tenants' shares overrule the policy.
+        self._may_decline = self.num_tiers == 1 and not disk_bytes and tenant_share is None
 
     @property
     def num_leases(self) -> int:
@@ -171,7 +174,7 @@ class TieredStore:
                 lease.pages[each.number] = pages
                 each.hold(pages)
                 if is_use:
-                    due_times.after_read(pages, each.number, self.policy, now)
+                    due_times.after_read(pages, now)
                 here = each.locations(pages)
                 located = [next(here) if p else at for p, at in zip(found, located, strict=True)]
         self.release(lease_id)
@@ -191,6 +194,7 @@ class TieredStore:
         `stops` are the numbers of first pages that make a loadable prefix; None means that all do.
         A chain that does not fit is cut at one, so it evicts nothing for pages that no load could
         use. Rather than lose pages from a `protected` tier, it raises `WouldLosePagesError`.
+        Where its victims would be lost, a long chain is also cut at what `num_admitted` allows.
         """
         write = self._open("save", lease_id, keys, origin)
         plan = plan_write(self._tiers, keys, origin, write.found, stops)
@@ -200,6 +204,11 @@ class TieredStore:
             rest = Remainder(on_disk, stops)
             saved = self.begin_save(lease_id, rest.of(keys), origin, rest.stops, protected)
             return rest.in_whole_chain(saved)
+        num_found = min([len(keys), *(at[0] for at in plan.positions.values() if at)])
+        if self._may_decline:
+            pool, now, elsewhere = self._tiers[POOL], self._clock(), self.spills.most_free_bytes()
+            limit = num_admitted(pool, self.policy, keys, origin, write.found[POOL], now, elsewhere)
+            plan = plan.up_to(last_stop(stops, limit)) if limit < len(keys) else plan
         for number, positions in plan.positions.items():
             # A chain that takes several tiers would push out what was offloaded for its sake.
             self._reserve(write, number, positions, protected if plan.is_whole else ())
@@ -210,8 +219,9 @@ class TieredStore:
             write.reserve(tier, left, None)
         if (num_pages := write.num_leading) < len(keys):
             write.cut(num_pages := last_stop(stops, num_pages))
-        write.lease.chain = keys[:num_pages]
-        write.lease.num_found = min([num_pages, *(at[0] for at in plan.positions.values() if at)])
+        # The policy learns from what it declined too, or it would never see that come again.
+        write.lease.chain = keys if self._may_decline else keys[:num_pages]
+        write.lease.num_found = min(num_pages, num_found)
         return self._reservation(lease_id, write)
 
     def tier_with_room(self, num_bytes: int, tenant: Tenant = None) -> int | None:
@@ -273,7 +283,9 @@ class TieredStore:
             return None
         upper.begin_copy(pages)
         origins = {page.key: page.origin for page in pages}
-        due_at = math.inf if wanted_bytes else max(page.due_at for page in pages)
+        # The lower tier's pages have no penalties, so these are compared without theirs.
+        used_by = max(page.due_at for page in pages) + self.policy.max_penalty_s
+        due_at = math.inf if wanted_bytes else used_by
         return Offload(list(origins), list(upper.locations(pages)), origins, due_at)
 
     def is_copying_down(self, tier: int) -> bool:

@@ -19,6 +19,10 @@ class WritePlan:
     is_whole: bool
     """One tier has room for all that the chain lacks."""
 
+    def up_to(self, end: int) -> "WritePlan":
+        kept = {tier: [at for at in some if at < end] for tier, some in self.positions.items()}
+        return WritePlan(kept, self.is_whole)
+
 
 def plan_write(
     tiers: Sequence[Tier],
@@ -47,8 +51,7 @@ def plan_write(
         count = bisect_right(list(accumulate(map(size_at, absent))), tier.room_for(origin.salt))
         positions[tier.number], absent = absent[:count], absent[count:]
     end = last_stop(stops, absent[0]) if absent else len(keys)
-    kept = {tier: [at for at in some if at < end] for tier, some in positions.items()}
-    return WritePlan(kept, is_whole=False)
+    return WritePlan(positions, is_whole=False).up_to(end)
 
 
 class Remainder:

@@ -35,6 +35,8 @@ def test_the_report(replay, routing, pulled):
     report = json.loads(out)
     assert (code, report["requests"], report["pulled_tokens"]) == (0, 4, pulled)
     assert report["hit_rate"] == report["ceiling"] == report["private_lru_hit_rate"] == 2048 / 5376
+    pooled = {report[f"pooled_{policy}_hit_rate"] for policy in ("lru", "arc", "s3_fifo")}
+    assert pooled == {report["ceiling"]}
     assert (report["private_lru_round_robin_hit_rate"], report["max_load_ratio"]) == (0, 1)
 
 
@@ -57,7 +59,8 @@ def test_the_plot_has_a_curve_for_each_cache(replay, tmp_path):
     curve = json.loads(replay("--capacity-tokens 1024 --json --plot curve.svg")[1])["curve"]
     assert [point["capacity_tokens"] for point in curve] == [512, 1024, 2048, 4096]
     assert curve[0]["hit_rate"] < curve[-1]["hit_rate"] == 2048 / 5376
-    assert "Private LRUs, round robin" in (tmp_path / "curve.svg").read_text()
+    for line in ("One pooled ARC", "One pooled S3-FIFO", "Private LRUs, round robin"):
+        assert line in (tmp_path / "curve.svg").read_text()
 
 
 def test_only_a_run_with_lower_tiers_has_their_fields(replay):

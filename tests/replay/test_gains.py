@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvcluster.replay.baselines import ceiling, pooled_lru, private_lru
+from kvcluster.replay.baselines import ceiling, pooled, private_lru
 from kvcluster.replay.setup import HOST, Setup
 from kvcluster.replay.simulation import Simulation, simulate
 from kvcluster.replay.trace import read_trace, trace_of
@@ -36,7 +36,7 @@ def generated(kind, count):
 def test_one_shard_under_lru_is_the_baseline():
     trace, setup = generated("agents", 300), Setup(workers=1, capacity_tokens=60_000)
     hit_rate = simulate(trace, replace(setup, eviction="lru")).hit_rate
-    assert 0 < hit_rate == pooled_lru(trace, setup) < ceiling(trace)
+    assert 0 < hit_rate == pooled(trace, setup) < ceiling(trace)
 
 
 def test_shards_act_as_one_cache_whatever_the_routing():
@@ -47,7 +47,7 @@ def test_shards_act_as_one_cache_whatever_the_routing():
         simulation.serve(arrival)
     for store in simulation.stores:
         check_store(store)
-    assert simulation.outcome.hit_rate > 0.9 * pooled_lru(trace, setup)
+    assert simulation.outcome.hit_rate > 0.9 * pooled(trace, setup)
     assert simulation.outcome.hit_rate > 1.5 * private_lru(trace, setup).hit_rate
 
 
@@ -89,7 +89,7 @@ def test_conversations(conversations, routing, least):
 @pytest.mark.parametrize("capacity_tokens", [100_000, 1_600_000])
 def test_conversations_at_other_capacities(conversations, capacity_tokens):
     setup = replace(EIGHT, capacity_tokens=capacity_tokens)
-    assert simulate(conversations, setup).hit_rate >= pooled_lru(conversations, setup)
+    assert simulate(conversations, setup).hit_rate >= pooled(conversations, setup)
 
 
 @pytest.mark.slow
@@ -99,4 +99,4 @@ def test_conversations_at_other_capacities(conversations, capacity_tokens):
 )
 def test_other_traffic(kind, shortfall):
     trace = generated(kind, 6000)
-    assert simulate(trace, EIGHT).hit_rate >= pooled_lru(trace, EIGHT) - shortfall
+    assert simulate(trace, EIGHT).hit_rate >= pooled(trace, EIGHT) - shortfall

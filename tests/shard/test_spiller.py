@@ -70,7 +70,7 @@ def test_shards_with_no_engine_add_their_capacity(start):
 
 
 def test_a_shard_hears_peers_in_turn_and_forgets_those_that_take_nothing(start, monkeypatch):
-    monkeypatch.setattr("kvcluster.store.spilling._PEERS_PER_BEAT", 1)
+    monkeypatch.setattr("kvcluster.store.neighbours._ASKED_PER_BEAT", 1)
     shards = start(nodes=4)
     gossiper = shards.shards[0].gossiper
     eventually(lambda: len(gossiper.latest) == 3)

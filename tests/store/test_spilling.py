@@ -1,13 +1,11 @@
 """Two stores acting as one, as sequences of events."""
 
 import random
-from collections import Counter
 from itertools import compress
 
 import pytest
 
 from kvcluster.store.reserving import WouldLosePagesError
-from kvcluster.store.spilling import gossip_span_s, whom_to_ask
 from tests.builders import Clock
 from tests.store.invariants import check_store
 from tests.store.stores import ORIGIN, chain, held, lease, new_store, save
@@ -122,16 +120,6 @@ def test_a_drain_sends_the_warmest_first_and_no_spare_copy(pair):
     assert [key for spill in pair.spills.plan_drain() for key in spill.keys] == chains[2] + chains[
         0
     ]
-
-
-@pytest.mark.parametrize("num_shards", [1, 2, 9, 10, 64, 250])
-def test_each_shard_asks_a_few_and_hears_all_before_their_gossip_is_dropped(num_shards):
-    shards = [b"%d" % n for n in range(num_shards)]
-    for beat in range(3):
-        asked = Counter(peer for own in shards for peer in whom_to_ask(own, shards, beat))
-        assert [asked[each] for each in shards] == [min(num_shards - 1, 8)] * num_shards
-    beats = range(7, 7 + int(gossip_span_s(num_shards, 3.0) / 3.0 / 2))
-    assert {peer for beat in beats for peer in whom_to_ask(b"0", shards, beat)} == set(shards[1:])
 
 
 @pytest.mark.parametrize("seed", range(5))

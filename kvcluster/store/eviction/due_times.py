@@ -1,4 +1,4 @@
-"""Turns a policy's grants into the times at which pages come due for eviction."""
+"""Turns a policy's penalties into the times at which pages come due for eviction."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,12 +9,13 @@ from kvcluster.store.leases import Lease
 from kvcluster.store.records import POOL, Page
 
 
-def after_read(chain: Sequence[Page], tier: int, policy: EvictionPolicy, now: float) -> None:
-    """Only the pool has the policy. The other tiers grant nothing, which is LRU."""
-    postpone(chain, repeat(now + (policy.loaded() if tier == POOL else 0.0)))
+def after_read(chain: Sequence[Page], now: float) -> None:
+    """A page that is read, or copied in without a priority, has no penalty until it is saved."""
+    postpone(chain, repeat(now))
 
 
 def after_write(lease: Lease, policy: EvictionPolicy, now: float) -> None:
+    """Only the pool has the policy. The other tiers give no penalty, which is LRU."""
     for tier, pages in enumerate(lease.pages):
         if lease.kind == "spill":
             for page in pages:  # of several chains, so one's priority says nothing of the next
@@ -22,7 +23,7 @@ def after_write(lease: Lease, policy: EvictionPolicy, now: float) -> None:
         elif lease.kind == "save" and tier == POOL:
             _after_save(lease, pages, policy, now)
         else:
-            after_read(pages, tier, policy, now)
+            after_read(pages, now)
 
 
 def postpone(chain: Sequence[Page], due_times: Iterable[float]) -> None:
@@ -40,13 +41,13 @@ def postpone(chain: Sequence[Page], due_times: Iterable[float]) -> None:
 
 
 def _after_save(lease: Lease, pages: list[Page], policy: EvictionPolicy, now: float) -> None:
-    granted, num_shared = policy.saved(lease.chain, lease.num_found)
-    if len(pages) < len(lease.chain):  # the rest of the chain is in other tiers
+    penalties_s, num_shared = policy.saved(lease.chain, lease.num_found)
+    if len(pages) < len(lease.chain):  # the rest of the chain is in other tiers, or was cut off
         position_of = {key: position for position, key in enumerate(lease.chain)}
         positions = [position_of[page.key] for page in pages]
-        granted = [granted[position] for position in positions]
+        penalties_s = [penalties_s[position] for position in positions]
         num_shared = sum(position < num_shared for position in positions)
     for page in pages[num_shared:]:
         page.due_at = -math.inf
-    due_at = {seconds: now + seconds for seconds in set(granted)}  # one float for a whole run
-    postpone(pages, map(due_at.__getitem__, reversed(granted)))
+    due_at = {each: now - each for each in set(penalties_s)}  # one float for a whole run
+    postpone(pages, map(due_at.__getitem__, reversed(penalties_s)))

@@ -1,70 +1,77 @@
-"""What the cluster saved lately, evicted or not: a few marked pages of each chain."""
+"""What this shard and its neighbours saved lately, evicted or not, and how much of it came again.
+
+It remembers a few marked pages of each chain.
+"""
 
 import math
 import os
 import struct
-from array import array
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+SAME_REQUEST_S = 2.0
+"""An engine saves a long prompt after each chunk, so a page saved again this soon is not reused."""
+UNMARKED = 255
+"""The kind of a mark that only reports a reuse."""
 
-from kvcluster.store.eviction.retention import Floats
-
-_MAX_MARKS = 1 << 15
+_GENERATION = 12_000
+_MAX_GAPS = 8192
 _MAX_NEWS = 1024
-_MAX_SENDERS = 4096
+_MAX_SENDERS = 128
 _HEADER = struct.Struct("<8sQ")  # the sender, and how many marks it has ever made
-_ITEM = struct.Struct("<fQIBB?")  # an age, then a `Mark`
-_STORED = struct.Struct("<dIBB?")  # a time, then a `Mark` without its name
-_COLUMNS = np.dtype([("at", "<f8"), ("pages", "<u4"), ("kind", "u1"), ("rest", "V2")])
+_ITEM = struct.Struct("<QfBBH")  # a name, then a `Mark` with an age for its time
 
 
 class Mark(NamedTuple):
-    name: int
-    pages: int
-    """It stands for those since its chain's previous mark. With none, it only reports a reuse."""
+    at: float
     kind: int
     uses: int
     """Earlier chains that shared this page, or else turns that came before."""
-    is_end: bool
+    added: int
+    """On a chain's last page, what its request added. It is 1 where chains fork, and else 0."""
 
 
 class History:
-    """A ring of the latest marks, this shard's and its peers'. Full, it takes about 4 MiB."""
+    """Marks are kept in two generations. When the newer is full, the older is forgotten."""
 
-    def __init__(self) -> None:
+    def __init__(self, num_kinds: int) -> None:
         self.num_marks = 0
-        self.waiting: dict[int, int] = {}
-        """The slots of marks that have not been reused, by name."""
-        self._names = array("Q")
-        self._marks = bytearray()
-        self._reused_at = array("d")
+        self.marked = [0.0] * num_kinds
+        self.reused = [0.0] * num_kinds
+        """By kind, like `marked`. Both fade, so that they follow the traffic."""
+        self.gaps_s: deque[float] = deque(maxlen=_MAX_GAPS)
+        """How long the latest reuses took to come."""
+        self._newer: dict[int, Mark] = {}
+        self._older: dict[int, Mark] = {}
         self._sender = os.urandom(8)
         self._num_own = 0
-        self._own: deque[tuple[float, Mark]] = deque(maxlen=_MAX_NEWS)
+        self._own: deque[tuple[int, Mark]] = deque(maxlen=_MAX_NEWS)
         self._heard: OrderedDict[bytes, int] = OrderedDict()
 
-    def mark(self, slot: int) -> Mark:
-        return Mark(self._names[slot], *_STORED.unpack_from(self._marks, slot * _STORED.size)[1:])
+    def find(self, names: Sequence[int]) -> dict[int, Mark]:
+        """Returns the marks on these pages, by position."""
+        marks = map(self._newer.get, names, map(self._older.get, names))
+        return {position: mark for position, mark in enumerate(marks) if mark}
 
-    def add(self, marks: Sequence[Mark], now: float) -> None:
-        for mark in marks:
-            self._record(now, *mark)
-            self._own.append((now, mark))
+    def add(self, marks: Sequence[tuple[int, Mark]]) -> None:
+        self._record(marks)
+        self._own += marks
         self._num_own += len(marks)
 
+    def fade(self, factor: float) -> None:
+        self.marked = [count * factor for count in self.marked]
+        self.reused = [count * factor for count in self.reused]
+
     def recent_saves(self, now: float, span_s: float) -> bytes:
-        while self._own and self._own[0][0] < now - span_s:
+        while self._own and self._own[0][1].at < now - span_s:
             self._own.popleft()
-        items = (_ITEM.pack(now - at, *mark) for at, mark in self._own)
+        items = (_ITEM.pack(name, now - at, *rest) for name, (at, *rest) in self._own)
         return _HEADER.pack(self._sender, self._num_own) + b"".join(items)
 
-    def hear(self, recent_saves: Sequence[bytes], now: float, num_kinds: int) -> None:
+    def hear(self, recent_saves: Sequence[bytes], now: float) -> None:
         """News that is cut short, or of another policy, is passed over."""
-        items: list[tuple[float, int, int, int, int, bool]] = []
+        items: list[tuple[int, float, int, int, int]] = []
         for each in recent_saves:
             count, rest = divmod(len(each) - _HEADER.size, _ITEM.size)
             if count < 0 or rest:
@@ -76,37 +83,27 @@ class History:
                 items += _ITEM.iter_unpack(each[-fresh * _ITEM.size :])
         while len(self._heard) > _MAX_SENDERS:
             self._heard.popitem(last=False)
-        items.sort(key=lambda item: -item[0])
-        for age, name, pages, kind, uses, is_end in items:
-            if kind < num_kinds and 0 <= age < math.inf:
-                self._record(now - age, name, pages, kind, uses, is_end)
-
-    def samples(
-        self, now: float
-    ) -> tuple[NDArray[np.uint8], Floats, Floats, NDArray[np.bool_], float]:
-        """Kinds, pages, ages and whether reused, and the seconds over which they were made."""
-        marks, reused_at = np.frombuffer(bytes(self._marks), _COLUMNS), np.array(self._reused_at)
-        return (
-            marks["kind"],
-            marks["pages"].astype(np.float64),
-            np.minimum(reused_at, now) - marks["at"],
-            np.isfinite(reused_at),
-            now - float(marks["at"].min()),
+        items.sort(key=lambda item: -item[1])
+        self._record(
+            (name, Mark(now - age, kind, uses, added))
+            for name, age, kind, uses, added in items
+            if (kind < len(self.marked) or kind == UNMARKED) and 0 <= age < math.inf
         )
 
-    def _record(self, at: float, name: int, pages: int, kind: int, uses: int, is_end: bool) -> None:
-        waiting, names = self.waiting, self._names
-        if (earlier := waiting.pop(name, None)) is not None:
-            self._reused_at[earlier] = at
-        if not pages:
-            return
-        slot = self.num_marks % _MAX_MARKS
-        if slot == len(names):
-            names.append(name)
-            self._reused_at.append(math.inf)
-            self._marks += bytes(_STORED.size)
-        elif self._reused_at[slot] == math.inf:
-            del waiting[names[slot]]
-        self.num_marks += 1
-        waiting[name], names[slot], self._reused_at[slot] = slot, name, math.inf
-        _STORED.pack_into(self._marks, slot * _STORED.size, at, pages, kind, uses, is_end)
+    def _record(self, marks: Iterable[tuple[int, Mark]]) -> None:
+        last = None
+        for name, mark in marks:
+            if earlier := self._newer.pop(name, None) or self._older.pop(name, None):
+                # A neighbour's mark may be heard after a later one.
+                if (gap_s := abs(mark.at - earlier.at)) < SAME_REQUEST_S:
+                    self.marked[earlier.kind] -= 1
+                else:
+                    self.reused[earlier.kind] += 1
+                    self.gaps_s.append(gap_s)
+            if mark.kind == UNMARKED:
+                continue
+            if len(self._newer) >= _GENERATION:
+                self._older, self._newer = self._newer, {}
+            self._newer[name] = last = last if last and last == mark else mark  # equals share one
+            self.marked[mark.kind] += 1
+            self.num_marks += 1

@@ -1,8 +1,8 @@
-"""How long a page is worth keeping after a use.
+"""Which saved pages are worth less than their recency says.
 
-A use makes a page due at the time of that use plus what the policy grants, and the store evicts
-the page that is due first. A page's *priority* is the seconds until it is due, negative once it is
-overdue. Priorities need no common clock, so shards can compare them.
+A use makes a page *due* at the time of that use, less any penalty from the policy, and the store
+evicts the page that is due first. A page's *priority* is its due time counted from now. Priorities
+need no common clock, so shards can compare them.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,37 +10,42 @@ from typing import Protocol
 
 from kvcluster.errors import ConfigError
 from kvcluster.store.eviction.adaptive import Adaptive
-from kvcluster.store.records import Grant
+from kvcluster.store.records import Rating
 
 POLICIES = ("adaptive", "lru")
 DEFAULT_POLICY = "adaptive"
 
 
 class EvictionPolicy(Protocol):
-    def saved(self, keys: Sequence[bytes], num_found: int) -> Grant:
-        """An engine saved this chain, whose first `num_found` pages were already here."""
+    max_penalty_s: float
+    """The most that it would give a page now."""
 
-    def loaded(self) -> float:
-        """The seconds granted to a page that is read, or copied in without a priority."""
+    def rate(self, keys: Sequence[bytes], num_found: int) -> Rating:
+        """Rates a chain whose first `num_found` pages are already here. It changes nothing."""
+
+    def saved(self, keys: Sequence[bytes], num_found: int) -> Rating:
+        """Rates a chain, and learns that an engine has saved it."""
 
     def recent_saves(self, span_s: float) -> bytes:
         """What this shard saved in the last `span_s`, for its peers' policies."""
 
-    def hear(self, recent_saves: Sequence[bytes], capacity_pages: float) -> None:
-        """Takes peers' recent saves, which may repeat, and the whole cluster's capacity."""
+    def hear(self, recent_saves: Sequence[bytes]) -> None:
+        """Takes peers' recent saves, which may repeat."""
 
 
 class LeastRecentlyUsed:
-    def saved(self, keys: Sequence[bytes], num_found: int) -> Grant:
-        return Grant([0.0] * len(keys), len(keys))
+    max_penalty_s = 0.0
 
-    def loaded(self) -> float:
-        return 0.0
+    def rate(self, keys: Sequence[bytes], num_found: int) -> Rating:
+        return Rating([0.0] * len(keys), len(keys))
+
+    def saved(self, keys: Sequence[bytes], num_found: int) -> Rating:
+        return self.rate(keys, num_found)
 
     def recent_saves(self, span_s: float) -> bytes:
         return b""
 
-    def hear(self, recent_saves: Sequence[bytes], capacity_pages: float) -> None:
+    def hear(self, recent_saves: Sequence[bytes]) -> None:
         pass
 
 

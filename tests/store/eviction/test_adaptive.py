@@ -14,64 +14,82 @@ def learning_store(num_pages, clock):
     return new_store(num_pages, clock, make_policy("adaptive", clock))
 
 
-def teach(policies, clock, returning_length, name="", num_rounds=400):
+def teach(policies, clock, returning_length, name="", num_rounds=400, chunk=None):
     """Each second brings a short chain and a long one. One length returns, once, after 20 s."""
     for second in range(num_rounds):
         clock.now += 1
         for length in (4, 16):
-            policies[0].saved(chain(f"{name}{second}/{length}:", length), 0)
+            for end in range(chunk or length, length + 1, chunk or length):
+                policies[0].saved(chain(f"{name}{second}/{length}:", end), 0)
         if second >= 20:
             policies[-1].saved(chain(f"{name}{second - 20}/{returning_length}:", 17), 0)
         recent_saves = [policy.recent_saves(5) for policy in policies]
         for policy in policies:
-            policy.hear(recent_saves, 600)
+            policy.hear(recent_saves)
 
 
-def granted(policy, length):
-    return policy.saved(chain(f"new at {random.random()}:", length), 0).seconds[-1]
+def penalty(policy, length):
+    return policy.rate(chain("new", length), 0).penalties_s[-1]
 
 
 @pytest.mark.parametrize(("returning", "other"), [(4, 16), (16, 4)])
-def test_it_keeps_whichever_kind_returns_until_it_does(returning, other):
+def test_it_favours_whichever_kind_returns(returning, other):
     policy = make_policy("adaptive", clock := Clock())
-    assert granted(policy, returning) == 0
+    assert penalty(policy, returning) == penalty(policy, other) == 0
     teach([policy], clock, returning)
-    assert granted(policy, other) < 5 < 20 <= granted(policy, returning) < 40
+    assert penalty(policy, returning) < 20 < 200 < penalty(policy, other) <= policy.max_penalty_s
 
 
 def test_a_shard_learns_from_reuse_that_only_its_peer_saw():
     clock = Clock()
     policies = [make_policy("adaptive", clock) for _ in range(2)]
     teach(policies, clock, 4)
-    assert all(granted(each, 16) < 20 <= granted(each, 4) for each in policies)
+    assert all(penalty(each, 4) < 20 < 200 < penalty(each, 16) for each in policies)
 
 
 def test_it_forgets_traffic_that_has_ended():
     policy = make_policy("adaptive", clock := Clock())
     teach([policy], clock, 4)
     teach([policy], clock, 16, "later", num_rounds=2500)
-    assert granted(policy, 4) < 20 <= granted(policy, 16)
+    assert penalty(policy, 16) < 20 < 150 < penalty(policy, 4)
 
 
-@pytest.mark.parametrize("recent_saves", [b"", b"short", b"\xff" * 16, b"\xff" * (16 + 19 * 600)])
+def test_a_prompt_that_is_saved_after_each_chunk_counts_once():
+    policy = make_policy("adaptive", clock := Clock())
+    teach([policy], clock, 4, chunk=2)
+    assert penalty(policy, 4) < 20 < 200 < penalty(policy, 16)
+
+
+def test_a_night_without_requests_leaves_the_penalties_as_they_were():
+    policy = make_policy("adaptive", clock := Clock())
+    teach([policy], clock, 4)
+    before = penalty(policy, 16)
+    clock.now += 8 * 3600
+    for second in range(380, 400):
+        policy.saved(chain(f"{second}/4:", 17), 0)
+    teach([policy], clock, 4, "morning", num_rounds=100)
+    assert penalty(policy, 16) == pytest.approx(before, rel=0.1)
+
+
+@pytest.mark.parametrize("recent_saves", [b"", b"short", b"\xff" * 16, b"\xff" * (16 + 16 * 600)])
 def test_unreadable_news_teaches_nothing(recent_saves):
     policy = make_policy("adaptive", Clock())
-    policy.hear([recent_saves], 100)
-    assert granted(policy, 4) == 0
+    policy.hear([recent_saves])
+    assert policy.max_penalty_s == 0
 
 
-def test_a_tail_never_outlives_its_prefix():
-    store, chance = learning_store(100, clock := Clock()), random.Random(0)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tail_never_outlives_its_prefix(seed):
+    store, chance = learning_store(100, clock := Clock()), random.Random(seed)
     chains = [chain("root", 1)]
     for number in range(600):
         clock.now += chance.random()
         parent = chance.choice([chains[0], *chains[-30:]])[:30]
         chains.append(parent + chain(f"{number}:", chance.choice([1, 3, 12])))
         save(store, chains[-1])
-        store.policy.hear([], 100)
         for keys in chains[-30:]:
             assert held(store, keys) == sorted(held(store, keys), reverse=True)
-    assert max(page.due_at for page in store._tiers[0].coldest()) > clock.now
+    assert store.policy.max_penalty_s > 0
     check_store(store)
 
 
