@@ -35,17 +35,17 @@ class Found:
     engine_blocks: Mapping[bytes, int] = field(default_factory=dict)
     """By tag, how many of the first blocks an engine has in its own cache."""
 
-    def hit(
-        self, counts: Callable[[Entry], bool] = lambda _: True, limit: int | None = None
-    ) -> int:
-        """In blocks, by the hit rule, from the entries that count."""
-        rows: dict[bytes, list[bool]] = {tag: [] for tag in self.tails}
-        for blocks, entries in self.runs:
-            present = {entry.slice_tag for entry in entries if counts(entry)}
-            for tag, row in rows.items():
-                row += [tag in present] * len(blocks)
+    def hit(self, counts: Callable[[Entry], bool] | None = None, limit: int | None = None) -> int:
+        """In blocks, by the hit rule, from the entries that count, which by default all do."""
         end = self.runs[-1].blocks.stop if self.runs else 0
         end = end if limit is None else min(end, limit)
+        if counts is None and all(tail is None for tail in self.tails.values()):
+            return end
+        rows: dict[bytes, list[bool]] = {tag: [] for tag in self.tails}
+        for blocks, entries in self.runs:
+            present = {entry.slice_tag for entry in filter(counts, entries)}
+            for tag, row in rows.items():
+                row += [tag in present] * len(blocks)
         return longest_hit(list(rows.values()), list(self.tails.values()), end)
 
     def needs(self, boundary: int, tag: bytes) -> list[tuple[range, list[Entry]]]:

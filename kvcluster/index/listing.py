@@ -1,5 +1,6 @@
 """What the index has for one run, and which blocks of a chain that lists."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
@@ -44,6 +45,10 @@ class Listing:
         wanted = b"".join([each[:SLOT_BYTES] for each in hashes])
         if all(value.startswith(wanted, SLOT_BYTES * slots.start) for value in self._distinct):
             return [self.everyone] * len(hashes), []
+        if len(self._distinct) == 1 and (value := next(iter(self._distinct))).endswith(NO_SINGLES):
+            # The usual end of a hit, for which numpy's calls would take most of the time.
+            pairs = zip(array("I", value)[slots.start :], array("I", wanted), strict=False)
+            return [self.everyone if listed == ours else NOBODY for listed, ours in pairs], []
         matches = self._table[:, slots.start : slots.stop] == np.frombuffer(wanted, np.uint32)
         cuts = np.flatnonzero((matches[:, 1:] != matches[:, :-1]).any(axis=0)) + 1
         holders: list[Holders] = []

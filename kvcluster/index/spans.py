@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -38,7 +39,7 @@ class Span:
         """The first blocks, of which it hashes only one a run unless more are needed."""
         runs = _by_run(range(num_blocks))
         sampled = [0, *(each[-1] for each in runs)] if runs else []
-        digests = hashes.at(sampled)
+        digests = hashes.at(sampled, is_resumable=True)
         parts = [(anchor[:RUN_ID_BYTES], each) for anchor, each in zip(digests, runs, strict=False)]
         return cls(parts, hashes.at, dict(zip(sampled, digests, strict=True)))
 
@@ -61,6 +62,7 @@ def by_block(runs: Sequence[HolderRun]) -> list[Holders]:
     return [entries for blocks, entries in runs for _ in blocks]
 
 
+@lru_cache(maxsize=256)
 def _by_run(blocks: range) -> list[range]:
     cuts = range(blocks.start - blocks.start % RUN_BLOCKS + RUN_BLOCKS, blocks.stop, RUN_BLOCKS)
     return [range(*ends) for ends in pairwise((blocks.start, *cuts, blocks.stop))] if blocks else []

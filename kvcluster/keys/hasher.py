@@ -1,7 +1,7 @@
 """Hashes a request into block hashes, the same on every rank and in every process."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,17 +23,22 @@ class BlockHashes:
         self._head = head
         self._body = memoryview(body)
         self._ends = ends
+        self._states: dict[int, Any] = {}
         self._is_uniform = isinstance(ends, range) and ends.start == ends.step
         self.num_tokens = num_tokens
         self.num_blocks = len(ends)
         self.num_loadable_blocks = min(max(num_tokens - 1, 0) // block_size, len(ends))
         """An engine must compute the last token itself, to have its logits."""
 
-    def at(self, blocks: Iterable[int]) -> list[bytes]:
-        """The hashes of these blocks, which must ascend."""
-        running = hashlib.sha256(self._head)
-        update, digest, body, ends = running.update, running.digest, self._body, self._ends
-        hashes, start = [], 0
+    def at(self, blocks: Sequence[int], *, is_resumable: bool = False) -> list[bytes]:
+        """The hashes of these blocks, which must ascend. With `is_resumable`, a later call that
+        begins just after one of them need not hash what comes before it again."""
+        body, ends, hashes = self._body, self._ends, []
+        if blocks and (state := self._states.get(blocks[0] - 1)):
+            running, start = state.copy(), ends[blocks[0] - 1]
+        else:
+            running, start = hashlib.sha256(self._head), 0
+        update, digest = running.update, running.digest
         for block in blocks:
             end = ends[block]
             if end < start:
@@ -41,6 +46,8 @@ class BlockHashes:
             update(body[start:end])
             hashes.append(digest())
             start = end
+            if is_resumable:
+                self._states[block] = running.copy()
         return hashes
 
     def first(self, num_blocks: int) -> list[bytes]:

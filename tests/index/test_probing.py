@@ -46,7 +46,7 @@ def reads_of(index, monkeypatch):
 def sampled(index, hashes):
     """Returns the holders by block, and how many blocks had to be hashed."""
     asked = []
-    lazy = SimpleNamespace(at=lambda blocks: asked.extend(blocks) or [hashes[b] for b in blocks])
+    lazy = SimpleNamespace(at=lambda blocks, **_: asked.extend(blocks) or [hashes[b] for b in blocks])
     _, [runs] = Directory(index, time.monotonic).probe([Span.sampling(lazy, len(hashes))])
     return by_block(runs), len(asked)
 
