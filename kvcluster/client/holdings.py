@@ -4,7 +4,9 @@ The hit rule runs once for each distinct holding, however many workers share it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from itertools import pairwise, repeat
+from operator import or_
 from typing import NamedTuple, Self, cast
 
 import numpy as np
@@ -15,10 +17,12 @@ from kvcluster.index.interface import Entry, TierKind, disk_of
 from kvcluster.routing.cost import Floats, Integers
 from kvcluster.routing.pull_cost import MIN_TIMED_BYTES, Missing
 from kvcluster.routing.speeds import Speeds
-from kvcluster.store.hits import Rows, longest_hit
+from kvcluster.store.hits import Rows, longest_hit, needed
 
 _Span = tuple[bytes, TierKind, int, int]
-"""A slice, a tier, and the start and the stop of neighbouring blocks that a shard has there."""
+"""A slice, a tier, and the start and the stop of some neighbouring blocks."""
+_Spans = Mapping[_Span, list[bytes]]
+"""The shards that have each span, and neither of the blocks next to it."""
 
 _FASTEST_FIRST = ((TierKind.GPU_POOL, TierKind.CPU_POOL), (TierKind.HOST,), (TierKind.DISK,))
 
@@ -62,13 +66,14 @@ def holdings_of(part: Part, found: Found, prefill_speeds: Floats) -> Holdings:
 def _in_slicing(part: Part, found: Found, prefill_speeds: Floats) -> Holdings:
     cohort, rows = part.cohort, part.rows
     held, size = Holdings.none(len(rows)), cohort.profile.namespace.block_size
-    if not (longest := found.hit()):
+    spans = _spans_of(found)
+    if not (spans and (longest := _hits(found, spans)[-1])):
         return held
-    in_pool, local, with_disk = _own_hits(part, found).T
+    in_pool, local, with_disk = _own_hits(part, found, spans).T
     hits = np.where(cohort.never_pulls[rows], with_disk, longest)
     held.bytes_per_token[:] = cohort.bytes_per_token[rows]
     for hit in set(hits[hits > local].tolist()):
-        all_seconds, all_bytes = cohort.pullers(found.profile).costs(_pages(found, hit))
+        all_seconds, all_bytes = cohort.pullers(found.profile).costs(_pages(found, spans, hit))
         places = np.flatnonzero((hits == hit) & (hits > local) & (all_bytes[rows] > 0))
         pulling = rows[places]
         seconds, num_bytes = all_seconds[pulling], all_bytes[pulling]
@@ -84,48 +89,65 @@ def _in_slicing(part: Part, found: Found, prefill_speeds: Floats) -> Holdings:
     )
 
 
-def _own_hits(part: Part, found: Found) -> Integers:
-    """Returns a row for each worker: its hit in blocks from its own shards' pools, from those and
-    their host tiers, and from their disks too."""
-    spans = _spans_by_shard(found)
-    holdings = list(zip(*(map(spans.get, shards) for shards in part.shards), strict=True))
-    numbers = {holding: number for number, holding in enumerate(set(holdings))}
-    hits = [_hits(found, [span for each in holding for span in each or ()]) for holding in numbers]
-    return np.array(hits)[np.fromiter(map(numbers.__getitem__, holdings), np.intp)]
-
-
-def _spans_by_shard(found: Found) -> dict[bytes | None, frozenset[_Span]]:
-    """It visits an entry only where it ends, so a long run with many holders costs little."""
-    spans: defaultdict[bytes, list[_Span]] = defaultdict(list)
+def _spans_of(found: Found) -> _Spans:
+    """It visits an entry only where it ends, however many runs it is in."""
+    spans: defaultdict[_Span, list[bytes]] = defaultdict(list)
     starts: dict[Entry, int] = {}
     before = nobody = frozenset[Entry]()
     edges = [(blocks.start, entries) for blocks, entries in found.runs]
-    for block, entries in (*edges, (found.runs[-1].blocks.stop, nobody)):
+    for block, entries in (*edges, (found.runs[-1].blocks.stop, nobody)) if edges else ():
         for entry in before - entries:
-            incarnation, tag, tier = entry
-            spans[incarnation].append((tag, tier, starts[entry], block))
+            spans[entry.slice_tag, entry.tier, starts[entry], block].append(entry.incarnation)
         starts |= dict.fromkeys(entries - before, block)
         before = entries
-    return dict(zip(spans, map(frozenset, spans.values()), strict=True))
+    return spans
 
 
-def _hits(found: Found, spans: list[_Span]) -> list[int]:
+def _own_hits(part: Part, found: Found, spans: _Spans) -> Integers:
+    """Returns a row of `_hits` for each worker, from its own shards."""
+    # A holding is a set of spans, with one bit for each.
+    by_shard: dict[bytes | None, int] = {}
+    for number, shards in enumerate(spans.values()):
+        bit = 1 << number
+        for shard in shards:
+            by_shard[shard] = by_shard.get(shard, 0) | bit
+    holdings, *others = (list(map(by_shard.get, shards, repeat(0))) for shards in part.shards)
+    for other in others:
+        holdings = list(map(or_, holdings, other))
+    listed, numbers = list(spans), {each: number for number, each in enumerate(set(holdings))}
+    hits = [_hits(found, [listed[number] for number in _bits(holding)]) for holding in numbers]
+    return np.array(hits).take(np.fromiter(map(numbers.__getitem__, holdings), np.intp), axis=0)
+
+
+def _bits(mask: int) -> Iterator[int]:
+    while mask:
+        yield (highest := mask.bit_length() - 1)
+        mask ^= 1 << highest
+
+
+def _hits(found: Found, spans: Collection[_Span]) -> list[int]:
+    """Returns the hit in blocks from the spans in pools, in any memory, and in any tier."""
     end, tails = found.runs[-1].blocks.stop, list(found.tails.values())
     present = {tag: bytearray(end) for tag in found.tails}
-    hits: list[int] = []
+    rows, hits = cast(Rows, list(present.values())), list[int]()
     for tiers in _FASTEST_FIRST:
         added = [span for span in spans if span[1] in tiers]
         for tag, _, start, stop in added:
             present[tag][start:stop] = b"\1" * (stop - start)
-        rows = cast(Rows, list(present.values()))
         hits.append(longest_hit(rows, tails, end) if added or not hits else hits[-1])
     return hits
 
 
-def _pages(found: Found, hit: int) -> Iterator[Missing]:
-    """Yields all that a hit of that length reads."""
-    page_bytes, disk = found.profile.page_bytes, TierKind.DISK
-    for tag in found.tails:
-        for blocks, entries in found.needs(hit, tag):
-            holders = frozenset([disk_of(at) if tier is disk else at for at, _, tier in entries])
-            yield Missing(tag, len(blocks) * page_bytes[tag], holders)
+def _pages(found: Found, spans: _Spans, hit: int) -> Iterator[Missing]:
+    """Yields all that a hit of that length reads, cut wherever its holders change."""
+    wanted = {tag: needed(tail, hit) for tag, tail in found.tails.items()}
+    held: dict[bytes, list[tuple[range, frozenset[bytes]]]] = {tag: [] for tag in wanted}
+    for (tag, tier, start, stop), shards in spans.items():
+        if blocks := range(max(start, wanted[tag].start), min(stop, hit)):
+            holders = map(disk_of, shards) if tier is TierKind.DISK else shards
+            held[tag].append((blocks, frozenset(holders)))
+    for tag, page_bytes in found.profile.page_bytes.items():
+        edges = {edge for blocks, _ in held[tag] for edge in (blocks.start, blocks.stop)}
+        for start, stop in pairwise(sorted(edges)):
+            having = (holders for blocks, holders in held[tag] if start in blocks)
+            yield Missing(tag, (stop - start) * page_bytes, frozenset[bytes]().union(*having))

@@ -6,10 +6,12 @@ The router and a shard's choice between pulling and computing both go by this es
 
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvcluster.routing.cost import Floats, Integers
 from kvcluster.routing.speeds import OWN_DISK, assumed_speed
@@ -63,6 +65,14 @@ def _cost_for(rank: Puller, missing: Sequence[Missing], links: Mapping[bytes, st
     return PullCost(seconds, by_holders.total())
 
 
+class _Source(NamedTuple):
+    """Some holders, as each worker sees them."""
+
+    is_needed: NDArray[np.bool_]
+    """None of them is its own memory."""
+    speeds: Floats
+
+
 class Pullers:
     """Many workers' ranks, in arrays with a row for each worker and a column for each rank."""
 
@@ -85,6 +95,8 @@ class Pullers:
         self._disks = frozenset(self._ranks_by_disk)
         self._speeds: dict[str, Floats] = {}
         self._loads: dict[bytes, Integers] = {}
+        # The large sets of holders are those of popular prefixes, and so come again and again.
+        self._source = lru_cache(maxsize=64)(self._read_from)
 
     def costs(self, pages: Iterable[Missing]) -> tuple[Floats, Integers]:
         """Returns each worker's `pull_cost` for those of the pages that its own shards lack."""
@@ -93,17 +105,20 @@ class Pullers:
             by_holders.setdefault(holders, Counter())[tag] += size
         seconds, num_bytes = np.zeros(self._shape), np.zeros(self._shape, np.int64)
         for holders, sizes in by_holders.items():
-            wanted = np.zeros(self._shape, np.int64)
-            for tag, size in sizes.items():
-                wanted += size * self._loaders_of(tag)
-            is_held = np.fromiter(map(holders.__contains__, self._shards), bool)
-            wanted[is_held.reshape(self._shape).any(axis=1)] = 0
-            if wanted.any():
-                speeds = self._fastest(holders).reshape(self._shape)
-                seconds += (wanted > 0) * (_LEASE_S + wanted / speeds)
+            if source := self._source(holders):
+                wanted = source.is_needed * sum(n * self._loaders_of(t) for t, n in sizes.items())
+                seconds += (wanted > 0) * (_LEASE_S + wanted / source.speeds)
                 num_bytes += wanted
         slowest = seconds.max(axis=1)
         return slowest, (num_bytes * (seconds == slowest[:, None])).max(axis=1)
+
+    def _read_from(self, holders: frozenset[bytes]) -> _Source | None:
+        """Returns None if every worker has such pages itself."""
+        is_held = np.fromiter(map(holders.__contains__, self._shards), bool).reshape(self._shape)
+        is_needed = ~is_held.any(axis=1, keepdims=True)
+        if not is_needed.any():
+            return None
+        return _Source(is_needed, self._fastest(holders).reshape(self._shape))
 
     def _fastest(self, holders: frozenset[bytes]) -> Floats:
         """Returns the speed at which each rank reads from the best of these holders."""

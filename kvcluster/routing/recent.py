@@ -37,26 +37,22 @@ class RecentRoutes:
         requests passed share one dict, so a prefix that went to every worker is read once."""
         self._turn = 0
 
-    def note_loads(self, names: Sequence[str], loads: Sequence[int | None], now: float) -> None:
-        """A load that has changed includes the work that was routed there."""
-        for backlog, load in zip(map(self._backlogs.get, names), loads, strict=True):
-            if backlog and load is not None and load != backlog.reported_tokens:
-                backlog.reported_tokens, backlog.clears_at = load, now
-
-    def queued_tokens(
+    def backlogs(
         self, names: Sequence[str], loads: Sequence[int | None], speeds: Sequence[float], now: float
-    ) -> list[int]:
-        """Each reported load, and what is left of the work routed since that figure changed."""
-        backlogs = map(self._backlogs.get, names)
-        return [
-            (load or 0) + round((backlog.clears_at - now) * speed)
-            if backlog and backlog.clears_at > now
-            else load or 0
-            for backlog, load, speed in zip(backlogs, loads, speeds, strict=True)
-        ]
+    ) -> tuple[list[int], list[int]]:
+        """Returns each worker's queued tokens, and the turn at which it was last chosen.
 
-    def last_turns(self, names: Sequence[str]) -> list[int]:
-        return [backlog.turn if backlog else 0 for backlog in map(self._backlogs.get, names)]
+        They are its reported load, and what is left of the work routed since that last changed.
+        """
+        queued, turns = [load or 0 for load in loads], [0] * len(names)
+        for row, backlog in enumerate(map(self._backlogs.get, names)):
+            if backlog is not None:
+                turns[row], load = backlog.turn, loads[row]
+                if load is not None and load != backlog.reported_tokens:
+                    backlog.reported_tokens, backlog.clears_at = load, now
+                elif backlog.clears_at > now:
+                    queued[row] += round((backlog.clears_at - now) * speeds[row])
+        return queued, turns
 
     def coming(self, prefix: Prefix, now: float) -> dict[str, int]:
         """By worker, how many tokens of this prompt it is about to hold."""

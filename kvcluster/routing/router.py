@@ -35,13 +35,11 @@ class Router:
         names, loads = candidates.names, candidates.queued_tokens
         with self._lock:
             now, recent = self._clock(), self._recent
-            recent.note_loads(names, loads, now)
             speeds = candidates.prefill_tokens_per_s.tolist()
-            queued = recent.queued_tokens(names, loads, speeds, now)
+            queued, turns = recent.backlogs(names, loads, speeds, now)
             coming = self._coming(candidates, now)
             estimates = estimate(prompt_tokens, candidates, queued, *coming)
-            turns = np.array(recent.last_turns(names))
-            order = np.lexsort((turns, -estimates.engine_tokens, estimates.cost_s))
+            order = np.lexsort((np.array(turns), -estimates.engine_tokens, estimates.cost_s))
             if record:
                 best = int(order[0])
                 prefix = candidates.prefixes[candidates.prefix_numbers[best]]
@@ -51,7 +49,7 @@ class Router:
     def note_load(self, name: str, queued_tokens: int) -> None:
         """A load that includes what was routed there. It may be gone again by the next `rank`."""
         with self._lock:
-            self._recent.note_loads([name], [queued_tokens], self._clock())
+            self._recent.backlogs([name], [queued_tokens], [0], self._clock())
 
     def _coming(self, candidates: Candidates, now: float) -> tuple[Integers, Integers]:
         """For each candidate, the tokens that it is about to hold, and that any worker is."""

@@ -196,7 +196,7 @@ def test_the_hit_rule_runs_once_for_each_distinct_holding(scheduler, monkeypatch
     monkeypatch.setattr(holdings, "longest_hit", lambda *given: calls.append(1) or rule(*given))
     routes = scheduler.route(*shared_prompt(100))
     assert [each.local_tokens // BLOCK for each in routes] == [16] + [8] * 99
-    assert len(calls) == 2
+    assert len(calls) == 3  # the two holdings, and the cluster's
 
 
 def test_a_route_is_an_ordinary_frozen_dataclass(scheduler):
