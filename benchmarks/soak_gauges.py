@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from statistics import median_low
 from typing import Any
 
@@ -41,28 +42,42 @@ class Gauges:
         self.redis: Any = redis.Redis.from_url(redis_url)
         self._spared = spared
         self._samples: dict[str, list[int]] = defaultdict(list)
+        self._descriptors: list[dict[int, int]] = []
+        """For each sample, by process id."""
         self._began_at = self._sampled_at = time.monotonic()
 
     def sample(self) -> None:
         self._sampled_at = time.monotonic()
-        groups = {name: [process] for name, process in self._spared.items()}
-        groups["all"] = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        for name, processes in groups.items():
-            memory = descriptors = 0
-            for process in processes:
-                with contextlib.suppress(psutil.Error):  # it has just ended
-                    if "".join(process.cmdline()).startswith("ray::IDLE"):
-                        continue
-                    pages = process.memory_info()
-                    memory += pages.rss - pages.shared
-                    descriptors += process.num_fds()
-            self._samples[f"{name}.memory_bytes"].append(memory)
-            self._samples[f"{name}.descriptors"].append(descriptors)
-        self._samples["redis.keys"].append(self.redis.dbsize())
+        memory, descriptors = dict[int, int](), dict[int, int]()
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            with contextlib.suppress(psutil.Error):  # it has just ended
+                if (command := " ".join(process.cmdline())).startswith("ray::IDLE"):
+                    continue
+                pages = process.memory_info()
+                memory[process.pid] = pages.rss - pages.shared
+                # It keeps two logs open for every worker that has ever run, up to 200.
+                if "log_monitor.py" not in command:
+                    descriptors[process.pid] = process.num_fds()
+        for name, process in self._spared.items():
+            self._samples[f"{name}.memory_bytes"].append(memory.get(process.pid, 0))
+            self._samples[f"{name}.descriptors"].append(descriptors.get(process.pid, 0))
+        self._samples["all.memory_bytes"].append(sum(memory.values()))
+        self._descriptors.append(descriptors)
+        # The blocks' keys follow what is cached, and `index_entries` checks them exactly.
+        blocks = prefix_of("*", "blocks") + b"*"
+        self._samples["redis.keys"].append(sum(not fnmatch(k, blocks) for k in self.redis.keys()))
 
     def trends(self) -> dict[str, Trend]:
         is_warm = self._sampled_at - self._began_at >= 4 * _WARM_UP_S
-        return {name: trend(name, samples, is_warm) for name, samples in self._samples.items()}
+        samples = self._samples | {"all.descriptors": of_survivors(self._descriptors)}
+        return {name: trend(name, each, is_warm) for name, each in samples.items() if each}
+
+
+def of_survivors(samples: list[dict[int, int]]) -> list[int]:
+    """Sums each sample over the processes that are in all of them. A process that has just been
+    restarted has opened few connections yet, so a sum over all would follow the order of faults."""
+    survivors = set.intersection(*map(set, samples)) if samples else set()
+    return [sum(sample[pid] for pid in survivors) for sample in samples]
 
 
 def index_entries(server: Any) -> int:

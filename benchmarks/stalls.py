@@ -40,7 +40,7 @@ def run(num_pages: int, on_disk: bool) -> Report:
     report = Report({"pages": num_prompts * _PROMPT_BLOCKS, "on_disk": on_disk})
     with contextlib.ExitStack() as stack:
         url = stack.enter_context(private_redis(stack.enter_context(peers.log_folder())))
-        pool_pages = _LOAD_BLOCKS + (0 if on_disk else num_pages)
+        pool_pages = 2 * _LOAD_BLOCKS + (0 if on_disk else num_pages)
         name, shard = stack.enter_context(lone_shard(url, pool_pages, {}))
         cluster = stack.enter_context(kvcluster.connect(name, redis_url=url))
         reader = cluster.attach("reader", node=0, model=model_of(SHAPE))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.soak_gauges import trend
+from benchmarks.soak_gauges import of_survivors, trend
 from benchmarks.soak_prompts import (
     BLOCK,
     LONG_BLOCKS,
@@ -114,6 +114,13 @@ def test_a_leak_is_not_flat_but_warming_up_and_a_spike_are():
     assert trend("shard.descriptors", [60, 70, 80, 90]).flat is None
     assert trend("shard.descriptors", [*range(10, 60, 5), *[60] * 29, 200]).flat
     assert trend("all.descriptors", [*[60] * 32, *[200] * 7, 60]).flat
+
+
+def test_restarts_neither_look_like_a_leak_of_descriptors_nor_hide_one():
+    restarted_early = [{1: 100, 2: 130} if n < 5 else {1: 100, 3: 4 * n} for n in range(40)]
+    assert trend("all.descriptors", of_survivors(restarted_early)).flat
+    restarted_late = [{1: 100 + 2 * n, 2: 130} if n < 30 else {1: 100 + 2 * n} for n in range(40)]
+    assert trend("all.descriptors", of_survivors(restarted_late)).flat is False
 
 
 def test_only_a_short_run_is_excused_for_caches_that_are_still_filling():
