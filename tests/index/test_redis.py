@@ -139,7 +139,7 @@ def test_any_of_a_clusters_hosts_may_be_down(redis_cluster, opened):
 
 
 def test_a_cluster_has_only_database_0(redis_cluster):
-    with pytest.raises(KVClusterError, match=r"database 0|SELECT"):
+    with pytest.raises(KVClusterError, match=r"database 0|SELECT|DB index"):
         require_index(f"{redis_cluster.url}/1", 10)
 
 
