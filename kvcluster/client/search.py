@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain
+from operator import itemgetter
 
 from kvcluster.errors import RequestHashError
 from kvcluster.index.directory import Directory
@@ -17,6 +18,7 @@ from kvcluster.store.hits import longest_hit, needed
 from kvcluster.store.profiles import Profile, is_worth_reslicing
 
 hasher_for = lru_cache(maxsize=64)(BlockHasher)
+_TAG = itemgetter(Entry._fields.index("slice_tag"))
 
 Tails = Mapping[bytes, Tail]
 
@@ -123,12 +125,15 @@ def _found(profile: Profile, hashes: BlockHashes, listed: list[HolderRun]) -> Fo
     whole = {tag for tag, tail in tails.items() if tail is None}
     runs: list[HolderRun] = []
     engine_blocks: dict[bytes, int] = {}
+    before = others = leading = frozenset[Entry]()
     for blocks, entries in listed:
-        for _, tag, tier in entries:
-            if tier is engine and engine_blocks.get(tag, 0) == blocks.start:
-                engine_blocks[tag] = blocks.stop
+        # Only entries that begin or end here are visited, since a fleet may share a prefix.
+        new = [e for e in entries - before if e.tier is engine or e.slice_tag not in tails]
+        before, others = entries, others.union(new)
+        leading = entries & (leading if blocks.start else {e for e in new if e.tier is engine})
+        engine_blocks |= dict.fromkeys(map(_TAG, leading), blocks.stop)
         if (runs[-1].blocks.stop if runs else 0) == blocks.start:
-            pages = frozenset(e for e in entries if e.slice_tag in tails and e.tier is not engine)
-            if whole <= {entry.slice_tag for entry in pages}:
+            pages = entries - others if others else entries
+            if whole <= set(map(_TAG, pages)):
                 runs.append(HolderRun(blocks, pages))
     return Found(profile, hashes, tails, runs, engine_blocks=engine_blocks)
