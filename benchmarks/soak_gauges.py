@@ -64,8 +64,8 @@ class Gauges:
         self._samples["all.memory_bytes"].append(sum(memory.values()))
         self._descriptors.append(descriptors)
         # The blocks' keys follow what is cached, and `index_entries` checks them exactly.
-        blocks = prefix_of("*", "blocks") + b"*"
-        self._samples["redis.keys"].append(sum(not fnmatch(k, blocks) for k in self.redis.keys()))
+        keys, blocks = self.redis.keys(), prefix_of("*", "blocks") + b"*"
+        self._samples["redis.keys"].append(sum(not fnmatch(key, blocks) for key in keys))
 
     def trends(self) -> dict[str, Trend]:
         is_warm = self._sampled_at - self._began_at >= 4 * _WARM_UP_S
