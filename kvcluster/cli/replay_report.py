@@ -45,9 +45,7 @@ def show(report: dict[str, Any], setup: Setup, duration_s: float) -> None:
         f"of {_pool_label(report, ' ')} tokens"
     )
     if setup.has_lower_tiers:
-        print(
-            f"The other caches are as large as all of a worker's tiers: {setup.total_tokens:,} tokens."
-        )
+        print(f"The others are as large as all of a worker's tiers: {setup.total_tokens:,} tokens.")
     print(f"Routing: {setup.routing}. Eviction: {setup.eviction}.\n")
     Console(highlight=False, width=160).print(_table(report))
     print(

@@ -56,7 +56,11 @@ class Segment:
     """How many of those have left the table since."""
 
 
-Run = list[Page]
+class Run(list[Page]):
+    """Pages that are next to each other in the order of eviction, the first to go last."""
+
+    __slots__ = ("place",)
+    place: tuple[float, int]
 
 
 class Rating(NamedTuple):

@@ -30,7 +30,7 @@ _MAX_PAGES = 4096  # bounds a scan, which holds the shard's lock
 _BATCH_BYTES = 256 << 20
 _STEPS = 8
 _MIN_GAIN = 1.0
-"""A page is spilled only to live longer by this multiple of the time that its shard takes to refill.
+"""A page is spilled only to live longer by this multiple of its shard's time to refill.
 It is held twice until it is evicted, so among equally busy shards spilling would lose hits."""
 _HOT_S = 10.0
 _MAX_PULLED_PREFIXES = 1024

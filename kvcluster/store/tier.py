@@ -175,7 +175,6 @@ class Tier:
         self._leave_order(unleased)
         self._unlist(pages)
         self._free(unleased)
-        self.order.victim()  # which discards emptied runs now, and not all at once later
         self._events.append(Removed(self.number, [page.key for page in pages], "invalidated"))
         for origin, some in by_origin(pages):
             self._voids.note_gone(self.number, origin, [page.key for page in some])

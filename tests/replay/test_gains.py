@@ -2,11 +2,13 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from kvcluster.replay.baselines import ceiling, pooled, private_lru
+from kvcluster.replay.caches import Arc, Lru, S3Fifo
 from kvcluster.replay.setup import HOST, Setup
 from kvcluster.replay.simulation import Simulation, simulate
 from kvcluster.replay.trace import read_trace, trace_of
@@ -78,7 +80,7 @@ def test_conversations_with_a_disk(conversations):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("routing", "least"), [("kvcluster", 0.175), ("round-robin", 0.135)])
+@pytest.mark.parametrize(("routing", "least"), [("kvcluster", 0.185), ("round-robin", 0.18)])
 def test_conversations(conversations, routing, least):
     outcome = simulate(conversations, replace(EIGHT, routing=routing))
     assert outcome.hit_rate >= least
@@ -86,10 +88,19 @@ def test_conversations(conversations, routing, least):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capacity_tokens", [100_000, 1_600_000])
-def test_conversations_at_other_capacities(conversations, capacity_tokens):
+@pytest.mark.parametrize(("capacity_tokens", "least"), [(100_000, 0.088), (1_600_000, 0.326)])
+def test_conversations_at_other_capacities(conversations, capacity_tokens, least):
     setup = replace(EIGHT, capacity_tokens=capacity_tokens)
-    assert simulate(conversations, setup).hit_rate >= pooled(conversations, setup)
+    assert simulate(conversations, setup).hit_rate >= least
+
+
+@pytest.mark.parametrize(
+    ("policy", "hit_rate"),
+    [(Lru, 0.051), (Arc, 0.063), (S3Fifo, 0.072), (partial(S3Fifo, num_ghosts=4 * 1560), 0.098)],
+)
+def test_the_classic_policies_on_conversations(conversations, policy, hit_rate):
+    setup = replace(EIGHT, capacity_tokens=100_000)  # 1,560 blocks in all
+    assert round(pooled(conversations, setup, policy), 3) == hit_rate
 
 
 @pytest.mark.slow

@@ -3,76 +3,58 @@
 What a tenant keeps beyond its share goes between the two.
 """
 
-import heapq
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from kvcluster.store.eviction.sorted_runs import SortedRuns
 from kvcluster.store.records import Page, Run, Tenant
 
-_MIN_SLACK = 64
 _MAX_RUN = 256
-
-_Heap = list[tuple[float, int, Run]]
 
 
 class EvictionOrder:
-    """A heap of runs, so that its cost falls on chains and not on pages.
-
-    Equals go in the order added. A removed page stays in its run's list, disowned, until it
-    surfaces or such pages outnumber the rest.
-    """
+    """It orders runs, so that its cost falls on chains and not on pages. Equals go in the order
+    added. No call works on more than the runs that it changes or returns."""
 
     def __init__(self, *, by_tenant: bool = False) -> None:
-        self._heap: _Heap = []
+        self._runs = SortedRuns()
         self._by_tenant = by_tenant
-        self._tenants: dict[Tenant, _Heap] = {}
-        """Each has the main heap's entries for that tenant's runs."""
-        self._num_tenant_entries = 0
+        self._tenants: dict[Tenant, SortedRuns] = {}
         self._numbers = itertools.count()
-        self._num_pages = self._num_listed = 0
 
     def add(self, pages: list[Page]) -> None:
         """A chain's pages, last block first."""
         for _, equals in itertools.groupby(pages, _rank_and_tenant if self._by_tenant else _rank):
-            while run := list(itertools.islice(equals, _MAX_RUN)):
+            while run := Run(itertools.islice(equals, _MAX_RUN)):
                 run.reverse()
                 for page in run:
                     page.run = run
-                heapq.heappush(self._heap, entry := (_rank(run[0]), next(self._numbers), run))
+                run.place = _rank(run[0]), next(self._numbers)
+                self._runs.add(run)
                 if self._by_tenant:
-                    heapq.heappush(self._tenants.setdefault(run[0].origin.salt, []), entry)
-                    self._num_tenant_entries += 1
-        self._num_pages += len(pages)
-        self._num_listed += len(pages)
-        if (
-            self._num_listed > self._num_pages * 5 // 4 + _MIN_SLACK
-            or self._num_tenant_entries > 2 * len(self._heap) + _MIN_SLACK
-        ):
-            self._sweep()
+                    self._tenants.setdefault(run[0].origin.salt, SortedRuns()).add(run)
 
     def remove(self, pages: Sequence[Page]) -> None:
-        runs: list[Run | None] = [None]
+        runs: dict[int, Run] = {}
+        last = None
         for page in pages:
-            if page.run is not runs[-1]:
-                runs.append(page.run)
+            if page.run is not last and page.run is not None:
+                last = runs[id(page.run)] = page.run
             page.run = None
-        self._num_pages -= len(pages)
-        for run in runs:
-            if run:
-                self._num_listed -= len(run)
-                while run and run[-1].run is not run:
-                    run.pop()
-                self._num_listed += len(run) or 1  # for the heap's entry
+        for run in runs.values():
+            tenant = run[0].origin.salt
+            run[:] = [page for page in run if page.run is run]
+            if not run:
+                self._runs.remove(run)
+                if self._by_tenant:
+                    self._tenants[tenant].remove(run)
+                    if not self._tenants[tenant]:
+                        del self._tenants[tenant]
 
     def victim(self) -> Page | None:
         """It stays until removed."""
-        while self._heap:
-            if run := self._heap[0][2]:
-                return run[-1]
-            heapq.heappop(self._heap)
-            self._num_listed -= 1
-        return None
+        return next((run[-1] for run in self._runs), None)
 
     def __iter__(self) -> Iterator[Page]:
         return itertools.chain.from_iterable(self.runs())
@@ -82,21 +64,17 @@ class EvictionOrder:
 
         `excess` has the bytes by which tenants are over their share.
         """
-        self.victim()
-        return self._excess_first(dict(excess)) if excess else _walk(self._heap)
+        return self._excess_first(dict(excess)) if excess else _walk(self._runs)
 
     def _excess_first(self, excess: dict[Tenant, float]) -> Iterator[list[Page]]:
         taken: set[Page] = set()
-        for run in itertools.takewhile(lambda run: run[0].is_spare, _walk(self._heap)):
+        for run in itertools.takewhile(lambda run: run[0].is_spare, _walk(self._runs)):
             if (tenant := run[0].origin.salt) in excess:
                 excess[tenant] -= sum(page.size for page in run)
             taken.update(run)
             yield run
         for tenant, left in sorted(excess.items(), key=lambda item: -item[1]):
-            heap = self._tenants.get(tenant, [])
-            while heap and not heap[0][2]:
-                heapq.heappop(heap)
-            for run in _walk(heap):
+            for run in _walk(self._tenants.get(tenant, ())):
                 if left <= 0:
                     break
                 some = []
@@ -106,28 +84,11 @@ class EvictionOrder:
                         left -= page.size
                 taken.update(some)
                 yield from filter(None, [some])
-        yield from filter(None, ([p for p in run if p not in taken] for run in _walk(self._heap)))
-
-    def _sweep(self) -> None:
-        for _, _, run in self._heap:
-            run[:] = [page for page in run if page.run is run]
-        self._heap = [entry for entry in self._heap if entry[2]]
-        heapq.heapify(self._heap)
-        self._num_listed = self._num_pages
-        if self._by_tenant:
-            self._tenants, self._num_tenant_entries = {}, len(self._heap)
-            for entry in self._heap:
-                heapq.heappush(self._tenants.setdefault(entry[2][0].origin.salt, []), entry)
+        yield from filter(None, ([p for p in run if p not in taken] for run in _walk(self._runs)))
 
 
-def _walk(heap: _Heap) -> Iterator[list[Page]]:
-    frontier = [(heap[0], 0)] if heap else []
-    while frontier:
-        (_, _, run), place = heapq.heappop(frontier)
-        if run:
-            yield [page for page in reversed(run) if page.run is run]
-        for child in range(2 * place + 1, min(2 * place + 3, len(heap))):
-            heapq.heappush(frontier, (heap[child], child))
+def _walk(runs: Iterable[Run]) -> Iterator[list[Page]]:
+    return (run[::-1] for run in runs)
 
 
 def _rank_and_tenant(page: Page) -> tuple[float, Tenant]:
