@@ -33,7 +33,8 @@ class ClusterControls:
         if gpu is None or worker._context.gpu in (None, gpu):
             return False
         own = visible_gpus()[gpu]
-        return any(each.placement.gpu == own for each in self.live_shards())
+        shards = self._cluster._directory.current().shards.values()
+        return any(each.placement.gpu == own for each in shards)
 
     def attach_as_starting(self) -> None:
         """`route` leaves out each worker attached from now on, until its `announce_ready`."""

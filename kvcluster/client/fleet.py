@@ -43,12 +43,8 @@ class Cohort:
             sum(growing.get(tag, 0) for tag in w.ranks[0][1].slice_tags) for w in workers
         ]
         self.bytes_per_token = np.array(block_bytes) / profile.namespace.block_size
-        self.rows_by_cache_tag = {
-            rank.cache_tag: row
-            for row, each in enumerate(workers)
-            for _, rank in each.ranks
-            if rank.cache_tag
-        }
+        self.cache_tags = [max(rank.cache_tag for _, rank in each.ranks) for each in workers]
+        """Empty for an engine whose own cache is not listed."""
         self._members = members
         self._pullers: dict[Profile, Pullers] = {}
 
@@ -83,12 +79,14 @@ class Part(NamedTuple):
     """In the lineup."""
     shards: list[tuple[bytes | None, ...]]
     """For each rank's number, the shard that each of them has there, if it has so many ranks."""
+    cache_tags: list[bytes]
 
     @classmethod
     def of(cls, cohort: Cohort, places: dict[int, int]) -> Self:
         """`places` are by row."""
         shards = list(zip_longest(*(cohort.shards[row] for row in places)))
-        return cls(cohort, np.array(list(places)), np.array(list(places.values())), shards)
+        tags = [cohort.cache_tags[row] for row in places]
+        return cls(cohort, np.array(list(places)), np.array(list(places.values())), shards, tags)
 
 
 class Lineup(NamedTuple):

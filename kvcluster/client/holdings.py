@@ -50,16 +50,14 @@ class Holdings(NamedTuple):
 
 def holdings_of(part: Part, found: Found, prefill_speeds: Floats) -> Holdings:
     """The result, like `prefill_speeds`, has a row for each of the part's workers."""
-    cohort, held = part.cohort, _in_slicing(part, found, prefill_speeds)
+    held = _in_slicing(part, found, prefill_speeds)
     if found.own:  # a worker may be unable to pull the other slicing
         own = _in_slicing(part, found.own, prefill_speeds)
         better = np.flatnonzero(own.cached_tokens >= held.cached_tokens)
         held.put(better, Holdings._make(column[better] for column in own))
-    in_engine = np.zeros(len(cohort.workers), np.int64)
-    for tag, num_blocks in (found.own or found).engine_blocks.items():
-        if (row := cohort.rows_by_cache_tag.get(tag)) is not None:
-            in_engine[row] = num_blocks
-    held.engine_tokens[:] = in_engine[part.rows] * cohort.profile.namespace.block_size
+    if in_engines := (found.own or found).engine_blocks:
+        blocks = np.fromiter(map(in_engines.get, part.cache_tags, repeat(0)), np.int64)
+        held.engine_tokens[:] = blocks * found.profile.namespace.block_size
     return held
 
 

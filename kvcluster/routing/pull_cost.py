@@ -115,7 +115,7 @@ class Pullers:
     def _read_from(self, holders: frozenset[bytes]) -> _Source | None:
         """Returns None if every worker has such pages itself."""
         is_held = np.fromiter(map(holders.__contains__, self._shards), bool).reshape(self._shape)
-        is_needed = ~is_held.any(axis=1, keepdims=True)
+        is_needed = is_held.sum(axis=1, keepdims=True) == 0
         if not is_needed.any():
             return None
         return _Source(is_needed, self._fastest(holders).reshape(self._shape))
