@@ -1,6 +1,6 @@
 # ARGS goes to the command: make demo ARGS=--json, make test ARGS="tests/keys -x".
 BIN := .venv/bin
-BENCHMARKS := transfer disk lookup fleet failover keys pool bookkeeping vllm gpu step-cache blend
+BENCHMARKS := transfer disk lookup fleet failover keys pool bookkeeping stalls vllm gpu step-cache blend
 RESULTS := build/bench
 VLLM := 0.36
 VLLM_TESTS := -m pytest --timeout=900

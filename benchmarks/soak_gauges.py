@@ -20,7 +20,7 @@ _ALLOWED_SHARE = 0.05
 _ALLOWED = {"memory_bytes": 8 << 20, "descriptors": 12, "keys": 3}  # a dead shard's mail lingers
 _WARM_UP_S = 90.0
 _WARM_UP_BYTES = 16 << 20
-"""A shard's bounded caches fill for about so long, and take about so much."""
+"""A shard grows fastest for so long, as its bounded records and glibc's caches fill."""
 
 
 @dataclass(frozen=True)
