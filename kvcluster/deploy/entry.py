@@ -26,7 +26,7 @@ from kvcluster.deploy.resolving import resolve_geometry, resolve_model
 from kvcluster.errors import DeploymentError
 from kvcluster.index.directory import Directory
 from kvcluster.index.opening import MEMORY_SCHEME, open_index, require_index
-from kvcluster.index.redis.membership import live_deployments
+from kvcluster.index.redis.membership import earlier_deployments, live_deployments
 from kvcluster.index.redis.server import RedisServer
 from kvcluster.model.spec import ModelSpec
 
@@ -117,7 +117,9 @@ def connect(name: str | None = None, *, redis_url: str | None = None) -> Cluster
         members = Directory(index, time.monotonic).current()
     shards = list(members.shards.values())
     if not shards:
-        raise DeploymentError(f"the index at {redact(url)} has no live deployment named {name!r}")
+        raise DeploymentError(
+            f"the index at {redact(url)} has no live deployment named {name!r}{_earlier(url)}"
+        )
     timeouts = shards[0].read_timeouts()
     cluster = Cluster(name, url, timeouts.index_s, Control(name, shards[0].control, timeouts))
     cluster._directory.adopt(members)  # so that it can route by load if the index fails now
@@ -157,7 +159,17 @@ def _only_deployment(url: str) -> str:
         return names[0]
     if DEFAULT_NAME in names:
         return DEFAULT_NAME
-    found = (
-        f"has the deployments {', '.join(names)}; name one" if names else "has no live deployment"
+    if not names:
+        raise DeploymentError(f"Redis at {server.address} has no live deployment{_earlier(url)}")
+    raise DeploymentError(
+        f"Redis at {server.address} has the deployments {', '.join(names)}; name one"
     )
-    raise DeploymentError(f"Redis at {server.address} {found}")
+
+
+def _earlier(url: str) -> str:
+    """Returns the end of a message, if this Redis has deployments that this release cannot see."""
+    if url.startswith(MEMORY_SCHEME):
+        return ""
+    with closing(RedisServer(url, Timeouts().call_s)) as server:
+        names = ", ".join(earlier_deployments(server))
+    return names and f"; an earlier release deployed {names} there, and its clients must match it"

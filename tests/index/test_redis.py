@@ -7,6 +7,7 @@ import uuid
 
 import pytest
 
+import kvcluster
 from benchmarks.redis_servers import Watched
 from kvcluster.config.schema import checked_index_url
 from kvcluster.errors import ConfigError, KVClusterError, MismatchError, UnavailableError
@@ -81,6 +82,14 @@ def test_a_record_of_another_protocol_is_refused_by_name(redis_server, opened):
     index.membership.forget()
 
 
+@pytest.mark.parametrize("name", [None, "old"])
+def test_a_deployment_of_the_first_release_is_reported(tmp_path, name):
+    with RedisProcess(tmp_path) as server:
+        server.client.sadd("kvcluster:1:deployments", "old")
+        with pytest.raises(KVClusterError, match="an earlier release deployed old there"):
+            kvcluster.connect(name, redis_url=server.url)
+
+
 def test_a_wrong_password_is_not_shown(tmp_path):
     with RedisProcess(tmp_path, "--requirepass", "right") as server:
         require_index(server.url.replace("//", "//:right@"), 10)
@@ -96,6 +105,27 @@ def test_a_user_without_dangerous_commands_will_do(tmp_path, opened):
         require_index(url := server.url.replace("//", "//cache:secret@"), 10)
         (a := Lister(index := opened(url))).publish(hashes := chain(("p", 1)))
         assert holders(index, hashes) == [{a.entry()}]
+
+
+def test_a_user_that_may_only_read_can_look_up(tmp_path, opened):
+    with RedisProcess(tmp_path) as server:
+        rules = "on", ">secret", "%R~kvcluster:*", "+@read", "+time", "+eval_ro", "+evalsha_ro"
+        server.client.execute_command("ACL", "SETUSER", "scheduler", *rules)
+        (a := Lister(opened(server.url, "name"))).publish(hashes := chain(("p", 1)))
+        require_index(url := server.url.replace("//", "//scheduler:secret@"), 10)
+        assert holders(opened(url, "name"), hashes) == [{a.entry()}]
+        with kvcluster.connect(redis_url=url) as scheduler:
+            assert list(scheduler._directory.refresh().shards) == [a.record.incarnation]
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["redis:///0?host=127.0.0.1&port={}", "127.0.0.1:{}?protocol=2&decode_responses=True"],
+)
+def test_unusual_addresses(redis_server, opened, url):
+    a = Lister(index := opened(checked_index_url(url.format(redis_server.port))))
+    a.publish(hashes := chain(("p", 1)))
+    assert holders(index, hashes) == [{a.entry()}]
 
 
 def test_a_cluster_spreads_the_runs_and_shows_what_any_primary_loses(redis_cluster, opened):

@@ -2,6 +2,7 @@
 
 INDEX_FORMAT_VERSION = 2
 DEPLOYMENTS = f"kvcluster:{INDEX_FORMAT_VERSION}:deployments".encode()
+FIRST_FORMAT_DEPLOYMENTS = b"kvcluster:1:deployments"
 
 
 def membership_key(deployment: str, name: str) -> bytes:

@@ -1,9 +1,12 @@
 """A connection to Redis that fails fast, in one line, and never shows the password."""
 
 import hashlib
+import itertools
+import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -19,15 +22,22 @@ from kvcluster.rpc.breaker import Breaker
 
 _REST_S = 0.5
 _SCAN_KEYS = 1024
+_PROMPT_REDIRECTS = 2
+"""A slot that has moved and is moving again needs so many."""
+_REDIRECT_REST_S = 0.01
+_CLIENT_REPR = re.compile(r"<redis\.client\.Redis\(.*?\)>\)>\)> - ")
 
 
 class Script(NamedTuple):
     source: str
     digest: str
+    suffix: str
+    """Of the commands that run it. A user who may only read is allowed those with `_RO`."""
 
     @classmethod
-    def of(cls, source: str) -> "Script":
-        return cls(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
+    def of(cls, source: str, *, is_read_only: bool = False) -> "Script":
+        digest = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+        return cls(source, digest, "_RO" if is_read_only else "")
 
 
 class RedisServer:
@@ -47,7 +57,11 @@ class RedisServer:
         self._failure = ""
 
     def run(
-        self, commands: Sequence[Command], allowed: type[Exception] | tuple[()] = ()
+        self,
+        commands: Sequence[Command],
+        allowed: type[Exception] | tuple[()] = (),
+        *,
+        skips_breaker: bool = False,
     ) -> list[Any]:
         """Returns their replies after one round trip to each primary concerned, all at once.
 
@@ -55,23 +69,30 @@ class RedisServer:
         """
         if not commands:
             return []
-        with self.guarded() as topology:
+        deadline = time.monotonic() + self._timeout_s
+        with self.guarded(skips_breaker=skips_breaker) as topology:
             replies, failed = _exchange(commands, topology.route(commands))
+            if failed:
+                _follow_redirects(topology, commands, replies, failed, deadline)
             for at in failed:
-                replies[at] = topology.redirect(commands[at], replies[at])
                 if isinstance(replies[at], Exception) and not isinstance(replies[at], allowed):
                     raise replies[at]
             return replies
 
-    def evaluate(self, script: Script, keys: Sequence[bytes], *arguments: object) -> Any:
+    def evaluate(
+        self, script: Script, keys: Sequence[bytes], *arguments: object, skips_breaker: bool = False
+    ) -> Any:
         rest = len(keys), *keys, *arguments
-        [reply] = self.run([("EVALSHA", script.digest, *rest)], allowed=NoScriptError)
-        is_new = isinstance(reply, NoScriptError)
-        return self.run([("EVAL", script.source, *rest)])[0] if is_new else reply
+        by_digest = f"EVALSHA{script.suffix}", script.digest, *rest
+        [reply] = self.run([by_digest], NoScriptError, skips_breaker=skips_breaker)
+        if isinstance(reply, NoScriptError):
+            by_source = f"EVAL{script.suffix}", script.source, *rest
+            [reply] = self.run([by_source], skips_breaker=skips_breaker)
+        return reply
 
     def tags_beside(self, commands: Sequence[Command]) -> list[bytes]:
         """Returns a hash tag for each primary that these commands go to."""
-        with self.guarded(is_remote=False) as topology:
+        with self.guarded(skips_breaker=True) as topology:  # it asks no server
             return list(filter(None, map(topology.tag_on, topology.route(commands))))
 
     def scan(self, cursor: bytes, pattern: bytes) -> tuple[bytes, list[bytes]]:
@@ -100,13 +121,14 @@ class RedisServer:
             topology.close()
 
     @contextmanager
-    def guarded(self, *, is_remote: bool = True) -> Iterator[Topology]:
+    def guarded(self, *, skips_breaker: bool = False) -> Iterator[Topology]:
         """Turns any failure into `UnavailableError`. A slow one opens the breaker.
 
-        Without `is_remote`, the block talks to no server once there is a connection.
+        With `skips_breaker`, the block runs even while the breaker is open, and its success does
+        not close it. The first connection always heeds the breaker.
         """
-        is_remote = is_remote or self._topology is None
-        if is_remote and not self._breaker.admits(self._timeout_s):
+        heeds_breaker = not skips_breaker or self._topology is None
+        if heeds_breaker and not self._breaker.admits(self._timeout_s):
             raise UnavailableError(self._failure)
         began_at = time.monotonic()
         try:
@@ -122,7 +144,7 @@ class RedisServer:
             if topology := self._topology:
                 topology.note_failure()
             raise UnavailableError(self._failure) from None
-        if is_remote:
+        if heeds_breaker:
             self._breaker.reset()
 
     def _connect(self) -> Topology:
@@ -138,7 +160,7 @@ class RedisServer:
 
 
 def _exchange(
-    commands: Sequence[Command], routed: dict[redis.Redis, Sequence[int]]
+    commands: Sequence[Command], routed: Mapping[redis.Redis, Sequence[int]]
 ) -> tuple[list[Any], list[int]]:
     """Returns the replies, and the positions of those that are errors. redis-py's own pipelines
     look at every argument and retry, which takes several times as long and has no deadline."""
@@ -166,6 +188,39 @@ def _exchange(
     return replies, failed
 
 
+def _follow_redirects(
+    topology: Topology,
+    commands: Sequence[Command],
+    replies: list[Any],
+    failed: list[int],
+    deadline: float,
+) -> None:
+    """Sends again those of the failed commands whose slots are moving, and replaces their replies.
+
+    redis-py's own client takes them one by one, has no deadline, and fails on a new node.
+    """
+    for attempt in itertools.count():
+        again, places = list[Command](), dict[int, int]()
+        routed = defaultdict[redis.Redis, list[int]](list)
+        for at in sorted(failed):
+            if redirect := topology.redirect(commands[at], replies[at]):
+                steps = [("ASKING",), commands[at]] if redirect.is_importing else [commands[at]]
+                routed[redirect.primary] += range(len(again), len(again) + len(steps))
+                again += steps
+                places[at] = len(again) - 1
+        if not again:
+            return
+        if attempt >= _PROMPT_REDIRECTS:
+            if time.monotonic() + _REDIRECT_REST_S > deadline:
+                return
+            time.sleep(_REDIRECT_REST_S)
+        answers, _ = _exchange(again, routed)
+        for at, place in places.items():
+            replies[at] = answers[place]
+        failed = [at for at in places if isinstance(replies[at], Exception)]
+
+
 def _describe(error: Exception) -> str:
+    text = _CLIENT_REPR.sub("", one_line(error))  # redis-py quotes every option of each Sentinel
     # A server that does not know HELLO or AUTH quotes their arguments, the password among them.
-    return one_line(error).partition(", with args beginning with")[0]
+    return text.partition(", with args beginning with")[0]

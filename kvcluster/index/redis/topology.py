@@ -1,11 +1,11 @@
-"""Which server takes which command. redis-py's own clients find the servers, and follow them."""
+"""Which server takes which command. redis-py's own clients find the servers and their slots."""
 
 import contextlib
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import unquote, urlsplit
 
 import redis
@@ -25,6 +25,12 @@ _REDISCOVER_S = 0.25
 _MAX_TAGS = 4096
 
 
+class Redirect(NamedTuple):
+    primary: redis.Redis
+    is_importing: bool = False
+    """It does not own the slot yet, so it takes the command only after an ASKING."""
+
+
 class Topology(Protocol):
     def primaries(self) -> list[redis.Redis]: ...
 
@@ -34,8 +40,8 @@ class Topology(Protocol):
     def tag_on(self, primary: redis.Redis) -> bytes | None:
         """Returns a hash tag that puts a key on that primary."""
 
-    def redirect(self, command: Command, error: redis.ResponseError) -> Any:
-        """Returns another primary's reply, if the error points to one, and else the error."""
+    def redirect(self, command: Command, error: redis.ResponseError) -> Redirect | None:
+        """Returns where to send the command again, if the error says that its slot is moving."""
 
     def note_failure(self) -> None:
         """The primaries may have changed. It does not block."""
@@ -59,8 +65,8 @@ class OnePrimary:
     def tag_on(self, primary: redis.Redis) -> bytes:
         return b"{0}"
 
-    def redirect(self, command: Command, error: redis.ResponseError) -> Any:
-        return error
+    def redirect(self, command: Command, error: redis.ResponseError) -> None:
+        return None
 
     def note_failure(self) -> None:
         """A primary that has become a replica may keep its connections."""
@@ -74,8 +80,12 @@ class OnePrimary:
 class ManyPrimaries:
     """A Redis Cluster."""
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: Any, hosts: list[tuple[str, int]]) -> None:
         self._client = client
+        self._hosts = hosts
+        """Those in the address. redis-py forgets them, but every node may move behind a name."""
+        self._importers: dict[tuple[str, int], ClusterNode] = {}
+        """redis-py does not know a node until it has a slot."""
         self._rediscovering = threading.Lock()
 
     def primaries(self) -> list[redis.Redis]:
@@ -92,15 +102,21 @@ class ManyPrimaries:
         tags = (b"{%d}" % number for number in range(_MAX_TAGS))
         return next((tag for tag in tags if self._primary_of(tag) is primary), None)
 
-    def redirect(self, command: Command, error: redis.ResponseError) -> Any:
-        if not isinstance(error, AskError | MovedError | TryAgainError):
-            return error
-        try:
-            return self._client.execute_command(
-                *command, target_nodes=self._node_of(_key_of(command))
-            )
-        except redis.ResponseError as later:
-            return later
+    def redirect(self, command: Command, error: Any) -> Redirect | None:
+        key = _key_of(command)
+        if isinstance(error, TryAgainError):
+            return Redirect(self._primary_of(key))
+        if not isinstance(error, AskError | MovedError):
+            return None
+        error.host = error.host or self._node_of(key).host  # a cluster may announce only ports
+        if isinstance(error, MovedError):
+            self._client.nodes_manager.move_slot(error)
+            self.note_failure()  # other slots have probably moved too
+            return Redirect(self._primary_of(key))
+        address = error.host, error.port
+        node = self._client.get_node(*address) or self._importers.get(address)
+        node = node or self._importers.setdefault(address, ClusterNode(*address))
+        return Redirect(self._client.get_redis_connection(node), is_importing=True)
 
     def note_failure(self) -> None:
         if self._rediscovering.acquire(blocking=False):
@@ -108,11 +124,14 @@ class ManyPrimaries:
 
     def close(self) -> None:
         self._client.close()
+        for node in list(self._importers.values()):
+            if node.redis_connection:
+                node.redis_connection.close()
 
     def _rediscover(self) -> None:
         try:
             with contextlib.suppress(redis.RedisError, RedisClusterException, OSError):
-                self._client.nodes_manager.initialize()
+                self._client.nodes_manager.initialize(additional_startup_nodes_info=self._hosts)
             time.sleep(_REDISCOVER_S)
         finally:
             self._rediscovering.release()
@@ -136,12 +155,11 @@ def options_of(url: str, timeout_s: float) -> dict[str, Any]:
         scheme, path = parts.scheme.removesuffix(SENTINEL_SUFFIX), parts.path
         if scheme != parts.scheme:  # the service's name comes before the database's number
             path = "/" + path.lstrip("/").partition("/")[2]
-        url = parts._replace(
-            scheme=scheme, netloc=user + at + hosts.split(",")[0], path=path
-        ).geturl()
+        url = f"{scheme}://{user}{at}{hosts.split(',')[0]}{path}?{parts.query}"
     # With no retries, the timeout is the deadline.
     timeouts = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
-    return {**timeouts, "max_connections": 1024, **parse_url(url), "protocol": 3}
+    replies = {"protocol": 3, "decode_responses": False}
+    return {**timeouts, "max_connections": 1024, **parse_url(url), **replies}
 
 
 def connect(url: str, options: dict[str, Any]) -> Topology:
@@ -157,7 +175,8 @@ def connect(url: str, options: dict[str, Any]) -> Topology:
     if options.pop("db", 0) or not hosts:
         raise ValueError("a Redis Cluster is reached by host and port, and has only database 0")
     nodes = [ClusterNode(*each) for each in hosts]
-    return ManyPrimaries(RedisCluster(startup_nodes=nodes, retry=Retry(NoBackoff(), 0), **options))
+    cluster = RedisCluster(startup_nodes=nodes, retry=Retry(NoBackoff(), 0), **options)
+    return ManyPrimaries(cluster, hosts)
 
 
 def greeting_of(client: redis.Redis) -> dict[bytes, bytes]:
