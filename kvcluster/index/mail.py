@@ -24,6 +24,9 @@ class Mail(Protocol):
     def post(self, messages: list[tuple[bytes, bytes]]) -> None:
         """Each is a box and a message. A full box drops its oldest; an unread one expires."""
 
+    def answer(self, box: bytes, message: bytes) -> None:
+        """As `post`, but the box is never full, since every shard may have been asked at once."""
+
     def take(self, box: bytes, wait_s: float) -> bytes | None:
         """The box's oldest message, waiting up to `wait_s`, which is at most `MAX_WAIT_S`."""
 
@@ -42,6 +45,10 @@ class RedisMail:
             commands.append(("LTRIM", key, -MAX_MESSAGES, -1))
         self._posting.run(commands)
 
+    def answer(self, box: bytes, message: bytes) -> None:
+        key = self._prefix + box
+        self._posting.run([("RPUSH", key, message), ("EXPIRE", key, _KEEP_S)])
+
     def take(self, box: bytes, wait_s: float) -> bytes | None:
         wait_s = max(wait_s, 0.01)  # to Redis, a wait of 0 has no end
         [found] = self._waiting.run([("BLPOP", self._prefix + box, wait_s)])
@@ -58,11 +65,17 @@ class MemoryMail:
         self._boxes: dict[bytes, tuple[deque[bytes], float]] = {}
 
     def post(self, messages: list[tuple[bytes, bytes]]) -> None:
+        self._append(messages, MAX_MESSAGES)
+
+    def answer(self, box: bytes, message: bytes) -> None:
+        self._append([(box, message)], None)
+
+    def _append(self, messages: list[tuple[bytes, bytes]], limit: int | None) -> None:
         now = time.monotonic()
         with self._posted:
             self._boxes = {box: each for box, each in self._boxes.items() if each[1] > now}
             for box, message in messages:
-                queue = self._boxes[box][0] if box in self._boxes else deque(maxlen=MAX_MESSAGES)
+                queue = self._boxes[box][0] if box in self._boxes else deque(maxlen=limit)
                 queue.append(message)
                 self._boxes[box] = queue, now + _KEEP_S
             self._posted.notify_all()

@@ -73,7 +73,7 @@ class Inbox:
             answer = Answer(self._box, error=one_line(error))
         if envelope.reply_to:
             try:
-                self._mail.post([(envelope.reply_to, msgpack.encode(answer))])
+                self._mail.answer(envelope.reply_to, msgpack.encode(answer))
             except UnavailableError as error:
                 self._count_failure(error)
 

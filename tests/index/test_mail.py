@@ -32,6 +32,12 @@ def test_a_waiting_reader_gets_a_later_message(mail):
         assert taken.result() == b"late"
 
 
+def test_no_answer_is_dropped_however_many_shards_were_asked(mail):
+    for number in range(MAX_MESSAGES + 5):
+        mail.answer(b"a", b"%d" % number)
+    assert mail.take(b"a", 0) == b"0"
+
+
 def test_an_unread_box_is_bounded(mail):
     mail.post([(b"a", b"%d" % number) for number in range(MAX_MESSAGES + 5)])
     assert mail.take(b"a", 0) == b"5"
