@@ -87,7 +87,7 @@ class Explainer:
         absent = [tag for tag in tails if tag not in present[block]] or list(tails)
         reason, detail = (
             self._departed([tag + block_ids(hashes.first(block + 1))[-1] for tag in absent])
-            or self._lost(listed[block], absent)
+            or self._lost(self._listed(hashes, range(block, block + 1), with_void=True)[0], absent)
             or (_no_boundary(reach * size) if reach > hit and None in tails.values() else None)
             or self._partial(profile, absent)
             or self._cached_otherwise(profile, request, hit * size)
@@ -102,10 +102,13 @@ class Explainer:
             detail=detail + on_disk,
         )
 
-    def _listed(self, hashes: BlockHashes, blocks: range) -> list[list[Entry]]:
-        """Void entries too, which tell of a shard that has gone."""
+    def _listed(
+        self, hashes: BlockHashes, blocks: range, *, with_void: bool = False
+    ) -> list[list[Entry]]:
+        """Void entries tell of a shard that has gone, or are left from a live one's last term."""
         span = Span.of(hashes.first(blocks.stop), blocks)
-        [runs] = probe(self._blocks, Crowds(), [span], lambda _: None, 0)
+        writers = None if with_void else self._members.writers
+        [runs] = probe(self._blocks, Crowds(), [span], lambda _: writers, 0)
         return [[each for each in entries if each.is_page] for entries in by_block(runs)]
 
     def _live_tags(self, entries: Collection[Entry]) -> set[bytes]:

@@ -42,6 +42,11 @@ def probe(
     runs = [run for span in spans for run, _ in span.parts]
     epoch, values, remembered = _read_runs(blocks, crowds, runs, now)
     writers = writers_at(epoch)
+    if void := [runs[at] for at, each in remembered.items() if not each.listing(writers).everyone]:
+        for run in void:  # its holders have probably listed it again, in their new terms
+            crowds.drop(run)
+        epoch, values, remembered = _read_runs(blocks, crowds, runs, now)
+        writers = writers_at(epoch)
     listings = [Listing(each, writers) if each else _UNLISTED for each in values]
     later_fields: list[list[bytes] | None] = [None] * len(runs)
     for at, crowd in remembered.items():

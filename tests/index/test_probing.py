@@ -1,5 +1,6 @@
 """Whatever shards list, in whatever order, a probe finds just that."""
 
+import dataclasses
 import time
 from collections import defaultdict
 from types import SimpleNamespace
@@ -10,10 +11,11 @@ from hypothesis import strategies as st
 
 from kvcluster.index import crowds
 from kvcluster.index.directory import Directory
+from kvcluster.index.entries import writer_of
 from kvcluster.index.interface import TierKind
 from kvcluster.index.spans import Span, by_block
 from kvcluster.keys.runs import block_ids
-from tests.index.listing import TAG, Lister, chain, holders, memory_index
+from tests.index.listing import LONG_S, TAG, Lister, chain, holders, memory_index
 
 CHAINS = [
     chain(("system", shared), *parts)
@@ -46,7 +48,9 @@ def reads_of(index, monkeypatch):
 def sampled(index, hashes):
     """Returns the holders by block, and how many blocks had to be hashed."""
     asked = []
-    lazy = SimpleNamespace(at=lambda blocks, **_: asked.extend(blocks) or [hashes[b] for b in blocks])
+    lazy = SimpleNamespace(
+        at=lambda blocks, **_: asked.extend(blocks) or [hashes[b] for b in blocks]
+    )
     _, [runs] = Directory(index, time.monotonic).probe([Span.sampling(lazy, len(hashes))])
     return by_block(runs), len(asked)
 
@@ -139,6 +143,16 @@ def test_a_remembered_crowd_hides_no_newer_prompt(crowded, is_new):
     saver = Lister(crowded.index, 999) if is_new else crowded.shards[0]
     saver.publish(hashes := chain(("system", 96), ("newer", 100)))
     assert holders(crowded.directory, hashes)[96:] == [{saver.entry()}] * 100
+
+
+def test_a_remembered_crowd_that_has_listed_everything_again_is_read_again(crowded):
+    for each in crowded.shards:
+        each.record = dataclasses.replace(each.record, term=1)
+        each.writer = writer_of(each.record)
+        crowded.index.membership.join(each.record, LONG_S)
+        each.table.repeat_all()
+        each.send()
+    assert len(holders(crowded.directory, chain(("system", 96)))[0]) == len(crowded.shards)
 
 
 def test_a_remembered_crowd_that_has_been_invalidated_is_not_reported(crowded):

@@ -8,8 +8,10 @@ import pytest
 import kvcluster
 from benchmarks.soak_gauges import index_entries
 from kvcluster import Lookup
+from kvcluster.client.adapters import ClusterControls
 from kvcluster.index.redis.blocks import RedisBlocks
 from kvcluster.index.redis.membership import RedisMembership
+from kvcluster.index.sweeper import Sweeper
 from kvcluster.shard import publisher
 from kvcluster.shard.contents import Contents
 from kvcluster.shard.shard import Shard
@@ -114,6 +116,19 @@ def test_after_a_rollback_evicted_pages_are_not_listed(server, shards):
     server.start()
     eventually(lambda: shards.lookup(kept).tokens == 64)
     assert shards.lookup(evicted).tokens == 0
+
+
+def test_explain_does_not_count_entries_of_an_earlier_term(server, shards, monkeypatch):
+    monkeypatch.setattr(Sweeper, "step", lambda *_: None)
+    a = shards.attach("a", node=0)
+    evicted = saved(a)
+    server.client.save()
+    kept = saved(a)
+    server.stop()
+    server.start()
+    eventually(lambda: shards.lookup(kept).tokens == 64)
+    explainer = ClusterControls(shards).explainer()
+    assert explainer.explain(evicted, None).cached_tokens == 0
 
 
 def test_after_redis_was_full(server, shards):
