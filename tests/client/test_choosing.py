@@ -65,7 +65,8 @@ def test_a_rank_on_another_gpus_shard_hears_when_its_own_is_live(start, monkeypa
     attached._context = replace(attached._context, gpu=0)
     live = [SimpleNamespace(placement=SimpleNamespace(gpu="GPU-0"))]
     monkeypatch.setattr(adapters, "visible_gpus", lambda: ["GPU-0", "GPU-1"])
-    monkeypatch.setattr(controls, "live_shards", lambda: live)
+    directory = SimpleNamespace(current=lambda: SimpleNamespace(shards=dict(enumerate(live))))
+    monkeypatch.setattr(controls, "_cluster", SimpleNamespace(_directory=directory))
     assert [controls.has_nearer_shard(attached, gpu) for gpu in (0, 1)] == [False, False]
     live.append(SimpleNamespace(placement=SimpleNamespace(gpu="GPU-1")))
     assert [controls.has_nearer_shard(attached, gpu) for gpu in (0, 1)] == [False, True]
