@@ -1,4 +1,8 @@
-"""Many shards in one process, each with the real publisher and directory, and no pages."""
+"""Many shards in one process, each with the real publisher and directory, and no pages.
+
+They share their connections and one copy of the membership. Left out are each shard's wait for
+mail and its reads of stats, the sweep of void entries, and the engines' own connections.
+"""
 
 import itertools
 import random
