@@ -12,12 +12,13 @@ import pytest
 from kvcluster import Rank, Request, Route
 from kvcluster.client import holdings, routing
 from kvcluster.client.identity import Identity
-from kvcluster.client.search import Found, HolderRun, hasher_for
+from kvcluster.client.search import _found, hasher_for
 from kvcluster.client.selection import ALL, Selection
 from kvcluster.errors import RequestHashError
 from kvcluster.index.directory import Directory
 from kvcluster.index.interface import Entry, TierKind
 from kvcluster.index.members import Members
+from kvcluster.index.spans import HolderRun
 from kvcluster.metrics.counters import Counters
 from kvcluster.pool.parts import RankLayout
 from kvcluster.protocol.records import Placement, ShardRecord, ShardStats
@@ -110,7 +111,7 @@ def found_in(profile, request, spans, **fields):
     listed = [frozenset(entry for entry, span in spans if block in span) for block in blocks]
     groups = [(list(run), entries) for entries, run in groupby(blocks, listed.__getitem__)]
     runs = [HolderRun(range(run[0], run[-1] + 1), entries) for run, entries in groups]
-    return Found(profile, hashes, dict(profile.slices), runs, **fields)
+    return dataclasses.replace(_found(profile, hashes, runs), **fields)
 
 
 def random_found(rng, members, profile, request):
