@@ -3,8 +3,12 @@
 import contextlib
 import threading
 import time
+from array import array
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeVar
+
+import numpy as np
 
 from kvcluster.errors import UnavailableError
 from kvcluster.index.directory import Directory
@@ -15,6 +19,10 @@ from kvcluster.shard.contents import REST_S, Contents
 from kvcluster.shard.gossip import Gossiper
 from kvcluster.shard.spiller import Spiller
 from kvcluster.store.pins import Pinned
+from kvcluster.store.records import Page
+from kvcluster.store.spilling import Spills
+
+Step = TypeVar("Step")
 
 _PROBE_KEYS = 1024
 _LEASE_POLL_S = 0.05
@@ -81,21 +89,21 @@ class Drainer:
 
     def _leave_to_holders(self, peers: Collection[bytes]) -> None:
         """A spare copy's twin may have gone, and a twin may think itself spare. So this asks."""
-        with self._contents as store:
-            keys = store.spills.unleased_keys()
-            store.spills.mark_spare(keys, False)
-        by_holder = defaultdict[bytes, list[bytes]](list)
-        with contextlib.suppress(UnavailableError):  # then all of it is sent
-            for start in range(0, len(keys), _PROBE_KEYS):
-                some = keys[start : start + _PROBE_KEYS]
-                for key, holders in self._holders_of(some).items():
+        pages = self._warmest_first()
+        for start in range(0, len(pages), _PROBE_KEYS):
+            keys = [page.key for page in pages[start : start + _PROBE_KEYS]]
+            with self._contents as store:
+                store.spills.mark_spare(keys, False)
+            by_holder = defaultdict[bytes, list[bytes]](list)
+            with contextlib.suppress(UnavailableError):  # then all of it is sent
+                for key, holders in self._holders_of(keys).items():
                     if holder := min(holders.intersection(peers), default=None):
                         by_holder[holder].append(key)
-        for holder, held in by_holder.items():
-            with self._contents as store:
-                spills = store.spills.plan_for(holder, held)
-            for spill in spills:
-                self._spiller.send(spill)
+            for holder, held in by_holder.items():
+                with self._contents as store:
+                    spills = store.spills.plan_for(holder, held)
+                for spill in spills:
+                    self._spiller.send(spill)
 
     def _holders_of(self, keys: list[bytes]) -> dict[bytes, set[bytes]]:
         ordered = sorted(keys)  # which brings the blocks of a run together
@@ -123,8 +131,8 @@ class Drainer:
     def _send_the_rest(self, leaving: Collection[bytes]) -> bool:
         """Runs one round. True if it moved something, so that another may move more."""
         self._gossiper.ask_all(leaving)
-        with self._contents as store:
-            planned = store.spills.plan_drain()
+        pages = self._warmest_first()
+        planned = [e for e in self._stepping(lambda spills: spills.plan_drain(pages)) if e.keys]
         has_moved, refused = False, set[bytes]()
         for spill in planned:
             if self._contents.is_draining and spill.peer not in refused:
@@ -135,8 +143,33 @@ class Drainer:
         return has_moved
 
     def _bytes_only_here(self) -> int:
+        """A leased page counts, since it could not be offered to a peer."""
+        slices = self._stepping(Spills.unleased_slices)
+        unleased = sum(page.size for _, pages in slices for page in pages if not page.is_spare)
         with self._contents as store:
-            return store.spills.bytes_only_here()
+            return unleased + store.spills.leased_bytes()
+
+    def _warmest_first(self) -> list[Page]:
+        """Returns the unleased pages. numpy sorts them, since Python's sort would hold the GIL."""
+        pages, tiers, due = list[Page](), array("q"), array("d")
+        for tier, some in self._stepping(Spills.unleased_slices):
+            pages += some
+            tiers.extend([tier] * len(some))
+            due.extend([-page.due_at for page in some])
+        order = np.argsort(due, kind="stable")
+        order = order[np.argsort(np.array(tiers)[order], kind="stable")]
+        return [pages[at] for at in order]
+
+    def _stepping(self, begin: Callable[[Spills], Iterator[Step]]) -> Iterator[Step]:
+        """Takes each step under the lock, and rests after it."""
+        with self._contents as store:
+            steps = begin(store.spills)
+        while True:
+            with self._contents:
+                if (step := next(steps, None)) is None:
+                    return
+            yield step
+            time.sleep(REST_S)
 
 
 def _seconds_left(pin: Pinned) -> float:

@@ -24,10 +24,11 @@ from itertools import chain, islice
 
 from kvcluster.store.eviction.policy import EvictionPolicy
 from kvcluster.store.records import Origin, Page
-from kvcluster.store.tier import Tier, bytes_in
+from kvcluster.store.tier import Tier
 
 _MAX_PAGES = 4096  # bounds a scan, which holds the shard's lock
 _BATCH_BYTES = 256 << 20
+_BATCH_PAGES = 4096
 _STEPS = 8
 _MIN_GAIN = 1.0
 """A page is spilled only to live longer by this multiple of its shard's time to refill.
@@ -160,23 +161,25 @@ class Spills:
                 batch_bytes += size
         return self._spill(peer, batch[::-1]) if batch else None
 
-    def plan_drain(self) -> list[Spill]:
-        """Returns every unleased last copy, warmest first, each batch for the peer losing least."""
-        pages = [page for page in reversed(self._unleased().values()) if not page.is_spare]
-        spills: list[Spill] = []
-        sent = dict.fromkeys(self._rooms, 0)
-        while pages and self._rooms:
-            peer = min(sent, key=lambda each: (self._rooms[each].due_at, sent[each]))
-            room, batch, batch_bytes = self._rooms[peer], [], 0
+    def plan_drain(self, pages: list[Page]) -> Iterator[Spill]:
+        """Yields those that are not spare, in order, each batch for the peer that loses least. The
+        store may change between batches."""
+        rooms, start = self._rooms, 0
+        sent = dict.fromkeys(rooms, 0)
+        while start < len(pages) and rooms:
+            peer = min(sent, key=lambda each: (rooms[each].due_at, sent[each]))
+            room, batch, batch_bytes = rooms[peer], [], 0
             due_at = room.due_at
-            while pages and batch_bytes < _BATCH_BYTES and room.due_at == due_at:
-                batch.append(pages.pop())
-                size = batch[-1].size
-                room.use_up(size)
-                batch_bytes += size
+            for page in pages[start : start + _BATCH_PAGES]:
+                if batch_bytes >= _BATCH_BYTES or room.due_at != due_at:
+                    break
+                start += 1
+                if not page.is_spare:
+                    batch.append(page)
+                    room.use_up(page.size)
+                    batch_bytes += page.size
             sent[peer] += batch_bytes
-            spills.append(self._spill(peer, batch))
-        return spills
+            yield self._spill(peer, batch)
 
     def plan_for(
         self, peer: bytes, keys: Sequence[bytes], min_priority: float = -math.inf
@@ -189,14 +192,19 @@ class Spills:
         starts = range(0, len(pages), step)
         return [self._spill(peer, pages[at : at + step], min_priority) for at in starts]
 
-    def unleased_keys(self) -> list[bytes]:
-        """Warmest first."""
-        return list(self._unleased())
+    def unleased_slices(self) -> Iterator[tuple[int, list[Page]]]:
+        """Yields a tier's number and some of its pages, until it has given the highest unleased
+        copy of each. The store may change between slices."""
+        for tier in self._tiers:
+            for pages in tier.pages.slices():
+                pages = [page for page in pages if not page.num_leases]
+                for higher in self._tiers[: tier.number]:
+                    copies = zip(pages, higher.find([page.key for page in pages]), strict=True)
+                    pages = [page for page, copy in copies if not copy or copy.num_leases]
+                yield tier.number, pages
 
-    def bytes_only_here(self) -> int:
-        """A leased page counts, since it could not be offered to a peer."""
-        leased = sum(tier.allocator.used_bytes - tier.unleased_bytes for tier in self._tiers)
-        return leased + bytes_in(page for page in self._unleased().values() if not page.is_spare)
+    def leased_bytes(self) -> int:
+        return sum(tier.allocator.used_bytes - tier.unleased_bytes for tier in self._tiers)
 
     def mark_spare(self, keys: Sequence[bytes], is_spare: bool = True) -> None:
         """A peer now keeps these, so they go first. Saving or receiving one again undoes it."""
@@ -228,14 +236,6 @@ class Spills:
             origins=[page.origin for page in pages],
             priorities=[max(due_at - now, min_priority) for due_at in due],
         )
-
-    def _unleased(self) -> dict[bytes, Page]:
-        """The highest copy of each, warmest first."""
-        pages: dict[bytes, Page] = {}
-        for tier in self._tiers:
-            for page in reversed(tier.coldest()):
-                pages.setdefault(page.key, page)
-        return pages
 
     def _cold_steps(self, headroom_bytes: int, now: float) -> Iterator[tuple[float, int]]:
         """Covers a quarter of the tier. Sizes go by the mean page, which saves a look at each."""

@@ -113,13 +113,15 @@ def test_a_spare_copy_that_is_saved_again_is_kept(pair):
     assert all(held(pair.own, newest))
 
 
-def test_a_drain_sends_the_warmest_first_and_no_spare_copy(pair):
+def test_a_drain_is_planned_in_bounded_steps_and_sends_no_spare_copy(pair, monkeypatch):
+    monkeypatch.setattr("kvcluster.store.spilling._BATCH_PAGES", 2)
     chains = pair.fill(pair.own, "a", 3)
     pair.spills.mark_spare(chains[1])
     pair.beat()
-    assert [key for spill in pair.spills.plan_drain() for key in spill.keys] == chains[2] + chains[
-        0
-    ]
+    pages = [page for _, some in pair.spills.unleased_slices() for page in some]
+    batches = [spill.keys for spill in pair.spills.plan_drain(pages)]
+    assert max(map(len, batches)) == 2
+    assert [key for batch in batches for key in batch] == chains[0] + chains[2]
 
 
 @pytest.mark.parametrize("seed", range(5))
