@@ -30,13 +30,15 @@ def invalidate(config: Config, selector: Selector, roll_call: RollCall) -> int:
     token, timeouts = os.urandom(8), config.timeouts
     num_pages = _round(config, selector, token, timeouts.invalidation_s)
     is_durable = config.pool.disk_path is None or _record(config, roll_call.announce(selector))
-    num_pages += _round(config, selector, token, 0.0)
+    # A shard that has restarted since the first round had no fence, and may have written pages.
+    if (num_late := _round(config, selector, token, 0.0)) and config.pool.disk_path:
+        is_durable = _record(config, roll_call.announce(selector))
     if not is_durable:
         raise UnavailableError(
             "no shard serves those pages now, but no disk could record that, so they could return "
             "after a restart; mend or wipe the disks, and invalidate again"
         )
-    return num_pages
+    return num_pages + num_late
 
 
 def _record(config: Config, news: Ledger) -> bool:
