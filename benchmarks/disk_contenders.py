@@ -67,7 +67,10 @@ def lmcache(stack: ExitStack, shape: Shape, num_pages: int, folder: Path) -> dic
 
 
 def _raw(slab: Path, num_bytes: int, num_threads: int, piece_bytes: int) -> Contender:
-    buffers, counts = [mmap.mmap(-1, piece_bytes) for _ in range(num_threads)], list[int]()
+    memory, counts = mmap.mmap(-1, num_threads * piece_bytes, mmap.MAP_PRIVATE), list[int]()
+    memory.madvise(mmap.MADV_HUGEPAGE)  # as our stage has them
+    starts = range(0, len(memory), piece_bytes)
+    buffers = [memoryview(memory)[start : start + piece_bytes] for start in starts]
 
     def run() -> None:
         file = os.open(slab, os.O_RDONLY | os.O_DIRECT)

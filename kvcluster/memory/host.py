@@ -21,7 +21,8 @@ from kvcluster.memory.extents import Extent
 SHARED_MEMORY_FOLDER = "/dev/shm"
 _CGROUP_FOLDER = Path("/sys/fs/cgroup")
 _LIBC = ctypes.CDLL(None)
-_MADV_POPULATE_WRITE = 23
+_MADV_POPULATE_WRITE, _MADV_COLLAPSE, _MAP_FIXED = 23, 25, 0x10
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def available_bytes() -> int:
@@ -71,6 +72,21 @@ class HostMemory(HostBuffer):
         weakref.finalize(self, os.close, descriptor)
         flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if prefault else 0)
         super().__init__(mmap.mmap(descriptor, num_bytes, flags))
+
+    def gather_into_huge_pages(self) -> None:
+        """A disk then fills it in a few long pieces, and not 4 KiB at a time. Before Linux 6.1, or
+        without free huge pages, it stays as it is."""
+        # The kernel does this only through an aligned mapping, which Python's mmap cannot ask for.
+        with mmap.mmap(-1, self.num_bytes + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE) as reserved:
+            start = ctypes.addressof(ctypes.c_char.from_buffer(reserved))
+            place = (
+                ctypes.c_void_p(start + -start % _HUGE_PAGE_BYTES),
+                ctypes.c_size_t(self.num_bytes),
+            )
+            access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+            _LIBC.mmap(*place, access, flags, self.descriptor, ctypes.c_long(0))
+            _LIBC.madvise(*place, _MADV_COLLAPSE)
+        self.populate(0, self.num_bytes)
 
     @classmethod
     def allocate_pool(cls, num_bytes: int) -> "HostMemory":

@@ -100,7 +100,9 @@ class Media(dict[int, Shareable]):
             slot_bytes = min(max(stride, least), self.disk_bytes)
             num_slots = min(max(STAGE_SLOTS * DISK_RANGE_BYTES // slot_bytes, 2), STAGE_SLOTS)
             number = DISK + 1 + len(self._stages)
-            self[number] = HostMemory.allocate(num_slots * slot_bytes, "a stage for the disk")
+            stage = HostMemory.allocate(num_slots * slot_bytes, "a stage for the disk")
+            stage.gather_into_huge_pages()
+            self[number] = stage
             self._stages.append(Window(self[number], slot_bytes, number))
             return self._stages[-1]
 

@@ -71,8 +71,12 @@ def test_dropping_a_connection_ends_its_session_alone(name):
 
 
 def test_an_unreadable_greeting_is_a_protocol_mismatch(name):
+    def greet(sock):
+        sock.sendall(b"hello")
+        sock.recv(1)  # a hang-up that came first would be reported instead
+
     with (
-        contextlib.closing(serve_local(f"{name}/pool", lambda sock: sock.sendall(b"hello"))),
+        contextlib.closing(serve_local(f"{name}/pool", greet)),
         pytest.raises(MismatchError, match="protocol"),
     ):
         MediaConnection(name, 60)

@@ -108,9 +108,11 @@ def _begin(read: Callable[[], None]) -> Future[None]:
 
     def run() -> None:
         try:
-            reading.set_result(read())
+            read()
         except Exception as error:
             reading.set_exception(error)
+        else:
+            reading.set_result(None)
 
     threading.Thread(target=run, name="kvcluster-disk-read", daemon=True).start()
     return reading
