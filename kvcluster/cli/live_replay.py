@@ -84,7 +84,7 @@ def replay(
 
 
 def _setup_like(config: Config, shard: ShardRecord, trace: Trace, pace: Pace) -> Setup | None:
-    """On the clock of the run, since the policy measures ages in fixed steps of seconds. None for
+    """On the clock of the run, since gossip and the policy have periods in seconds. None for
     a deployment that has more than pools, or that the simulation does not model."""
     has_lower_tiers = config.pool.host_size or config.pool.disk_size
     if shard.geometry is None or has_lower_tiers or not config.cache.spill:

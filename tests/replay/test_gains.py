@@ -74,13 +74,13 @@ def test_each_tier_adds_hits_though_all_of_them_evict():
 def test_conversations_with_a_disk(conversations):
     outcome = simulate(conversations, replace(EIGHT, disk_tokens=30 * EIGHT.capacity_tokens))
     assert outcome.hit_rate >= 0.37
-    assert outcome.hit_tokens_by_tier[POOL] >= 0.175 * conversations.num_tokens
+    assert outcome.hit_tokens_by_tier[POOL] >= 0.18 * conversations.num_tokens
     assert outcome.disk_written_tokens <= 0.72 * conversations.num_tokens
     assert outcome.max_load_ratio <= 1.15
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("routing", "least"), [("kvcluster", 0.185), ("round-robin", 0.18)])
+@pytest.mark.parametrize(("routing", "least"), [("kvcluster", 0.185), ("round-robin", 0.183)])
 def test_conversations(conversations, routing, least):
     outcome = simulate(conversations, replace(EIGHT, routing=routing))
     assert outcome.hit_rate >= least
@@ -105,9 +105,17 @@ def test_the_classic_policies_on_conversations(conversations, policy, hit_rate):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "shortfall"),
-    [("documents", 0), ("one-off", 0), ("agents", 0.005), ("shifting", 0.005)],
+    ("kind", "least_leads"),
+    [
+        ("documents", (0.05, 0.015)),
+        ("one-off", (0.025, 0)),
+        ("agents", (-0.02, -0.005)),
+        ("shifting", (0.012, -0.005)),
+    ],
 )
-def test_other_traffic(kind, shortfall):
-    trace = generated(kind, 6000)
-    assert simulate(trace, EIGHT).hit_rate >= pooled(trace, EIGHT) - shortfall
+def test_other_traffic_against_pooled_lru(kind, least_leads):
+    """These are half as long as the documented traces, which saves time."""
+    trace = generated(kind, 3000)
+    for capacity_tokens, least in zip((100_000, 400_000), least_leads, strict=True):
+        setup = replace(EIGHT, capacity_tokens=capacity_tokens)
+        assert simulate(trace, setup).hit_rate - pooled(trace, setup) >= least

@@ -59,7 +59,8 @@ def test_a_pin_and_a_heartbeat_cost_the_same_beside_many_pins_as_beside_one(stor
         pin(pins, number)
     last = lines_run(lambda: pin(pins, COUNT - 1)), lines_run(heartbeat)
     # The last pin also empties the order of eviction, which takes a line more.
-    assert last[0] <= first[0] + 1 and last[1] <= first[1]
+    assert last[0] <= first[0] + 1
+    assert last[1] <= first[1]
     assert (pins.num_bytes, store.use()[0].num_leases) == (COUNT * LENGTH * PAGE_BYTES, COUNT)
 
 

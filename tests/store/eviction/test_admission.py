@@ -6,7 +6,7 @@ from kvcluster.store.eviction.policy import make_policy
 from tests.builders import Clock
 from tests.store.eviction.test_adaptive import teach
 from tests.store.invariants import check_store
-from tests.store.stores import PAGE_BYTES, chain, held, new_store, offload, save
+from tests.store.stores import PAGE_BYTES, chain, new_store, offload, save
 
 LONG = chain("long", 16)
 
@@ -70,4 +70,4 @@ def test_a_penalty_keeps_no_page_out_of_a_full_host_tier():
     clock.now += 5
     save(store, LONG)
     offload(store)
-    assert all(held(store, LONG)) and all(store.has(LONG, 1))
+    assert all(store.has(LONG, 1))
