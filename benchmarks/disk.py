@@ -54,7 +54,7 @@ def run(folder: Path, num_bytes: int, num_pages: int, rounds: int, with_peers: b
             report.ratios[f"disk_vs_lmcache{suffix}"] = speeds["disk"].median / best("lm", speeds)
     with tempfile.TemporaryDirectory(prefix="kvcluster-", dir=folder) as scratch:
         disk_restart.measure(report, Path(scratch), num_pages)
-    disk_restart.measure_bookkeeping(report, min(num_pages, 1 << 17))
+    disk_restart.measure_bookkeeping(report, min(num_pages, 1 << 18))
     return report
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import signal
 import sys
 import time
@@ -12,18 +13,23 @@ from typing import Any
 import torch
 
 import kvcluster
+from benchmarks.filled_index import random_hashes
 from benchmarks.race import BenchmarkError, Figure
 from benchmarks.report import Report
 from benchmarks.shapes import BLOCK_SIZE, Shape, model_of
 from kvcluster import Cluster, Request, Worker
+from kvcluster.index.interface import TierKind
+from kvcluster.index.run_table import RunTable
+from kvcluster.keys.ranks import SLICE_TAG_BYTES, RankHasher
+from kvcluster.keys.runs import block_ids
 from kvcluster.store.disk.records import ALIGNMENT, CHECKSUM_BYTES
 from kvcluster.store.disk.tier import DiskTier
-from kvcluster.store.records import Event, Origin
+from kvcluster.store.records import Event, Origin, Stored
 
 _SHAPE = Shape(layers=1, kv_heads=1, head_dim=8)
 _PROMPT_BLOCKS = 512
 _POOL_PAGES = 1 << 15
-_RECORD_PAGES = (256, 32, 4)
+_RECORD_PAGES = (256, 16, 4)
 _LIMIT_BYTES = 200
 _PATIENCE_S = 300
 
@@ -75,19 +81,25 @@ def measure_bookkeeping(report: Report, num_pages: int) -> None:
 
 
 def bytes_per_page(num_pages: int, record_pages: int) -> list[float]:
-    """The heap of a shard's `DiskTier`, after each of three rounds of its slab."""
+    """The heap of a shard's `DiskTier` and of its publisher's table, after each of two rounds of
+    its slab. Prompts have 512 blocks."""
     tracemalloc.start()
     try:
         events, origin, samples = list[Event](), Origin(os.urandom(32)), []
-        tier = DiskTier(num_pages * ALIGNMENT, time.monotonic, events, None)
+        tier, table = DiskTier(num_pages * ALIGNMENT, time.monotonic, events, None), RunTable()
         tier.end_restoring(0)
-        for _ in range(3):
-            for _ in range(num_pages // record_pages):
-                keys = [os.urandom(44) for _ in range(record_pages)]
-                if record := tier.reserve(keys, ALIGNMENT, origin):
+        chance, hasher = random.Random(0), RankHasher(bytes(SLICE_TAG_BYTES))
+        for _ in range(2):
+            for _ in range(num_pages // _PROMPT_BLOCKS):
+                keys = hasher.keys(block_ids(random_hashes(chance, _PROMPT_BLOCKS)))
+                while keys and (record := tier.reserve(keys[:record_pages], ALIGNMENT, origin)):
                     tier.commit(record, os.urandom(CHECKSUM_BYTES * record.num_pages))
                     tier.let_go([record])
+                    del keys[: record.num_pages]
+                for event in events:
+                    table.note(TierKind.DISK, event.keys, is_stored=isinstance(event, Stored))
                 events.clear()
+                table.take(b"", _PROMPT_BLOCKS)
             gc.collect()
             samples.append(tracemalloc.get_traced_memory()[0] / tier.use(0).num_pages)
         return samples

@@ -21,5 +21,5 @@ def test_disk_reports_every_ratio_and_leaves_no_file(tmp_path):
 
 
 def test_a_page_on_disk_takes_under_200_bytes_of_memory():
-    samples = bytes_per_page(num_pages=1 << 15, record_pages=32)
-    assert 52 < min(samples) <= max(samples) < 200  # a key and a checksum alone have 52
+    samples = bytes_per_page(num_pages=1 << 15, record_pages=16)
+    assert 61 < min(samples) <= max(samples) < 200  # a key and a checksum alone have 61
