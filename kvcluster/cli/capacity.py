@@ -17,7 +17,7 @@ from kvcluster.store.disk.records import MAX_RECORD_PAGES, stride_of
 
 # tests/cli/test_plan.py compares these, and the stages, with what a shard allocates.
 DISK_WRITERS = 2
-_BOOKKEEPING_PER_PAGE = 100
+_BOOKKEEPING_PER_PAGE = 120
 _BOOKKEEPING_PER_RECORD = 400
 
 

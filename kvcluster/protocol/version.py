@@ -2,7 +2,7 @@
 
 from kvcluster.errors import MismatchError
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 
 def require_protocol(deployed: int) -> None:

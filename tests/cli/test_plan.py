@@ -1,19 +1,16 @@
 import json
 import sys
-import tracemalloc
 
 import pytest
 
+from benchmarks.disk_restart import bytes_per_page
 from kvcluster.cli.capacity import DISK_WRITERS
 from kvcluster.cli.main import main
 from kvcluster.config.files import load_config
-from kvcluster.disk.slab import capacity_of
 from kvcluster.replay.setup import DISK_RECORD_BYTES
 from kvcluster.shard.disk import writer
 from kvcluster.shard.media import Media
-from kvcluster.store.disk.records import CHECKSUM_BYTES, stride_of
-from kvcluster.store.disk.tier import DiskTier
-from kvcluster.store.records import Origin
+from kvcluster.store.disk.records import stride_of
 from tests.builders import TINY_CONFIG
 
 
@@ -129,22 +126,13 @@ def test_the_stages_and_buffers_are_those_of_a_shard(plan, disk_size, block_size
 
 @pytest.mark.parametrize(("page_bytes", "record_pages"), [(4096, 256), (2 << 20, 16)])
 def test_the_bookkeeping_covers_a_full_disk(plan, page_bytes, record_pages):
-    num_pages, block_size = 20_480, page_bytes // 128
+    # At this size the key table has just merged its latest keys, whose dict is a fixed cost.
+    num_pages, block_size = 32_768, page_bytes // 128
     disk_size = (1 << 20) + num_pages * page_bytes
     options = f"--block-size {block_size} --prompt-tokens {512 * block_size}"
     disk = json.loads(plan(f"--json --disk-size {disk_size} {options}")[1])["disk"]
-    tracemalloc.start()
-    tier = DiskTier(capacity_of(disk_size), lambda: 0.0, events := [], None)
-    tier.end_restoring(0)
-    for first in range(0, num_pages, record_pages):
-        keys = [number.to_bytes(44) for number in range(first, first + record_pages)]
-        record = tier.reserve(keys, page_bytes, Origin(b"plan"))
-        tier.commit(record, bytes(CHECKSUM_BYTES * record_pages))
-        tier.let_go([record])
-        events.clear()
-    num_bytes, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert tier.use(0).num_pages * block_size == disk["tokens"]
+    num_bytes = num_pages * max(bytes_per_page(num_pages, record_pages))
+    assert num_pages * block_size == disk["tokens"]
     assert num_bytes <= disk["estimated_bookkeeping_bytes"] < 1.5 * num_bytes
 
 
