@@ -27,6 +27,7 @@ from kvcluster.store.records import Origin, Page
 from kvcluster.store.tier import Tier
 
 _MAX_PAGES = 4096  # bounds a scan, which holds the shard's lock
+_MAX_SPARE_PAGES = 1 << 14  # bounds the walk to the last copies, which come after all spare ones
 _BATCH_BYTES = 256 << 20
 _BATCH_PAGES = 4096
 _STEPS = 8
@@ -45,7 +46,8 @@ class Gossip:
     room_bytes: int
     """Free or spare, beyond its headroom."""
     cold: tuple[tuple[float, int], ...]
-    """The last copies that it would give up next, coldest first: (highest priority, bytes)."""
+    """The last copies that it would give up next, coldest first: (highest priority, bytes).
+    It is empty while very many pages are spare."""
     recent_saves: bytes
     """For the peers' eviction policies."""
 
@@ -194,10 +196,11 @@ class Spills:
 
     def unleased_slices(self) -> Iterator[tuple[int, list[Page]]]:
         """Yields a tier's number and some of its pages, until it has given the highest unleased
-        copy of each. The store may change between slices."""
+        copy of each that is not void. The store may change between slices."""
         for tier in self._tiers:
             for pages in tier.pages.slices():
-                pages = [page for page in pages if not page.num_leases]
+                readable = tier.find([page.key for page in pages])
+                pages = [page for page in readable if page and not page.num_leases]
                 for higher in self._tiers[: tier.number]:
                     copies = zip(pages, higher.find([page.key for page in pages]), strict=True)
                     pages = [page for page, copy in copies if not copy or copy.num_leases]
@@ -241,6 +244,8 @@ class Spills:
         """Covers a quarter of the tier. Sizes go by the mean page, which saves a look at each."""
         capacity_pages = _capacity_pages(self._last)
         page_bytes = self._last.capacity_bytes // capacity_pages
+        if self._last.spare_bytes - self._headroom_bytes() > _MAX_SPARE_PAGES * page_bytes:
+            return
         step_pages = max(1, min(capacity_pages // 4, _MAX_PAGES) // _STEPS)
         num_pages, num_steps = -min(headroom_bytes // page_bytes, _MAX_PAGES), 0
         for run in self._last.cold_runs():

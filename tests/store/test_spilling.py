@@ -5,10 +5,13 @@ from itertools import compress
 
 import pytest
 
+from kvcluster.store import spilling
+from kvcluster.store.invalidation import Selector
+from kvcluster.store.records import Origin
 from kvcluster.store.reserving import WouldLosePagesError
 from tests.builders import Clock
 from tests.store.invariants import check_store
-from tests.store.stores import ORIGIN, chain, held, lease, new_store, save
+from tests.store.stores import ORIGIN, PAGE_BYTES, chain, held, lease, new_store, save
 
 
 class Pair:
@@ -154,3 +157,25 @@ def test_a_writer_is_held_back_only_while_a_peer_has_free_room(pair):
     pair.fill(pair.peer, "c", 8)
     pair.beat()
     assert len(pair.own.begin_save(lease(), chain("b", 16), ORIGIN, protected=[0]).locations) == 16
+
+
+def test_a_drain_lists_no_void_page():
+    """A peer takes nothing of a batch of those, and would then be sent no more."""
+    store = new_store(8, Clock())
+    save(store, kept := chain("a", 2)), save(store, chain("b", 2), Origin(b"namespace", "old"))
+    store.sweeper.invalidate(Selector(weights="old"))
+    assert [page.key for _, some in store.spills.unleased_slices() for page in some] == kept
+
+
+def test_gossip_does_not_walk_through_many_spare_pages(monkeypatch):
+    monkeypatch.setattr(spilling, "_MAX_SPARE_PAGES", 16)
+    store = new_store(64, Clock())
+    for number in range(64):
+        save(store, keys := chain(f"{number}-", 1))
+        store.spills.mark_spare(keys)
+    walked, cold_runs = [], store._tiers[0].cold_runs
+    monkeypatch.setattr(
+        store._tiers[0], "cold_runs", lambda: (walked.append(run) or run for run in cold_runs())
+    )
+    assert store.spills.gossip(1).room_bytes == 63 * PAGE_BYTES
+    assert len(walked) <= 16
