@@ -27,6 +27,7 @@ _ROUTED_BLOCKS = REQUEST_BLOCKS // 2
 _BUSY_REQUESTS_PER_S = 32_000 / (REQUEST_BLOCKS // 2 * BLOCK_SIZE)
 """Of a GPU that prefills 32,000 tokens a second and does nothing else, with half of each cached."""
 _BUSY_SHARDS = 2
+_BATCH, _BATCHES_PER_S = 16, 6
 _PLANNED_LOAD = 0.5
 _ROUTE_LIMIT_MS = 3.0
 
@@ -63,23 +64,31 @@ class _Trial:
     ) -> None:
         self._servers, self._fleet, self._cluster = servers, fleet, cluster
         self._num_shards, self._chance = num_shards, random.Random(0)
+        self._beat_s = 0.0
+        """What Redis spends for each heartbeat of an idle shard."""
         self._route_ms: list[float] = []
         self._route_cpu_ms: list[float] = []
 
     def measure(self, rate: float, seconds: float) -> dict[str, Figure]:
         self._route()
-        idle = self._load_during(lambda: time.sleep(seconds))
-        request_s = self._request_cost(idle, seconds)
+        num_beats = self._num_beats()
+        idle_s = self._cpu_during(lambda: time.sleep(seconds))
+        self._beat_s = idle_s / max(self._num_beats() - num_beats, 1)
+        idle, request_s = idle_s / seconds, self._request_cost(seconds)
         self._route_ms, self._route_cpu_ms = [], []
         before, began_at = self._fleet.call("counters"), time.monotonic()
         self._fleet.call("start_traffic", rate)
-        loaded = self._load_during(lambda: self._route_at(rate, seconds))
+        loaded = self._cpu_during(lambda: self._route_at(rate, seconds))
+        loaded /= time.monotonic() - began_at
         self._fleet.call("stop_traffic")
         after, elapsed = self._fleet.call("counters"), time.monotonic() - began_at
         if after["hits"] < after["requests"] or after.get("index_rebuilds"):
             raise BenchmarkError(f"the fleet missed, or lost its entries: {after}")
         busy_load = idle + self._num_shards * _BUSY_REQUESTS_PER_S * request_s
         memory = sum(each.client.info("memory")["used_memory"] for each in self._servers.primaries)
+        membership_s = self._beside_heartbeats(self._read_membership)
+        began_at = time.monotonic()
+        republish_s = self._beside_heartbeats(self._republish)
         single = {
             "redis_idle": (100 * idle, "% of a core"),
             "redis_at_rate": (100 * loaded, "% of a core"),
@@ -87,51 +96,53 @@ class _Trial:
             "redis_request": (1e6 * request_s, "us"),
             "primaries_if_busy": (math.ceil(busy_load / _PLANNED_LOAD), "at half load"),
             "redis_memory": (memory / 2**20, "MiB"),
-            "whole_membership": (1e3 * self._membership_cost(idle), "ms of Redis"),
-            "republish": (self._republish(), "s"),
+            "whole_membership": (1e3 * membership_s, "ms of Redis"),
+            "republish": (time.monotonic() - began_at, "s"),
+            "republish_in_redis": (republish_s, "s of Redis"),
         }
         return {name: Figure.of([value], unit) for name, (value, unit) in single.items()} | {
             "route": Figure.of(self._route_ms, "ms"),
             "route_cpu": Figure.of(self._route_cpu_ms, "ms"),
         }
 
-    def _request_cost(self, idle: float, seconds: float) -> float:
+    def _request_cost(self, seconds: float) -> float:
         """With a few shards as busy as all would be, since a busy one seldom reads a crowd anew."""
-        count, began_at = 0, time.monotonic()
-        cpu_s = cpu_seconds(self._servers.primaries)
-        while time.monotonic() < began_at + seconds:
-            self._fleet.call("serve", 16, _BUSY_SHARDS)
-            for _ in range(16):
-                self._cluster.lookup(self._request(REQUEST_BLOCKS)[1])
-            count += 16
-        cpu_s = cpu_seconds(self._servers.primaries) - cpu_s
-        return (cpu_s - idle * (time.monotonic() - began_at)) / count
+        count = _BATCH * max(round(seconds * _BATCHES_PER_S), 1)
 
-    def _membership_cost(self, idle: float, repeats: int = 5) -> float:
+        def serve() -> None:
+            for _ in range(count // _BATCH):
+                self._fleet.call("serve", _BATCH, _BUSY_SHARDS)
+                for _ in range(_BATCH):
+                    self._cluster.lookup(self._request(REQUEST_BLOCKS)[1])
+
+        return self._beside_heartbeats(serve) / count
+
+    def _read_membership(self) -> None:
         with contextlib.closing(open_index(self._servers.url, NAME, 60)) as index:
-            began_at, cpu_s = time.monotonic(), cpu_seconds(self._servers.primaries)
-            for _ in range(repeats):
-                Directory(index, time.monotonic).current()
-            cpu_s = cpu_seconds(self._servers.primaries) - cpu_s
-        return (cpu_s - idle * (time.monotonic() - began_at)) / repeats
+            Directory(index, time.monotonic).current()
 
-    def _republish(self) -> float:
-        num_keys, began_at = self._num_keys(), time.monotonic()
+    def _republish(self) -> None:
+        num_keys = self._num_keys()
         for each in self._servers.primaries:
             each.client.flushall(asynchronous=True)
         self._fleet.call("await_rebuilds", self._num_shards)
-        seconds = time.monotonic() - began_at
         if self._num_keys() != num_keys:
             raise BenchmarkError(f"Redis had {num_keys} keys, and now has {self._num_keys()}")
-        return seconds
+
+    def _beside_heartbeats(self, work: Callable[[], object]) -> float:
+        num_beats, cpu_s = self._num_beats(), self._cpu_during(work)
+        return cpu_s - self._beat_s * (self._num_beats() - num_beats)
+
+    def _num_beats(self) -> int:
+        return int(self._fleet.call("counters")["heartbeats"])
 
     def _num_keys(self) -> int:
         return sum(each.client.dbsize() for each in self._servers.primaries)
 
-    def _load_during(self, work: Callable[[], object]) -> float:
-        began_at, cpu_s = time.monotonic(), cpu_seconds(self._servers.primaries)
+    def _cpu_during(self, work: Callable[[], object]) -> float:
+        cpu_s = cpu_seconds(self._servers.primaries)
         work()
-        return (cpu_seconds(self._servers.primaries) - cpu_s) / (time.monotonic() - began_at)
+        return cpu_seconds(self._servers.primaries) - cpu_s
 
     def _route_at(self, rate: float, seconds: float) -> None:
         began_at = time.monotonic()
@@ -160,7 +171,7 @@ def command(
     shards: Annotated[int, typer.Option(min=2, max=1024)] = 1024,
     blocks: Annotated[int, typer.Option(min=1, help="In all shards together.")] = 10_000_000,
     rate: Annotated[float, typer.Option(min=1, help="Requests a second.")] = 40,
-    seconds: Annotated[float, typer.Option(min=0.1, help="For each measurement.")] = 8,
+    seconds: Annotated[float, typer.Option(min=0.1, help="For each measurement.")] = 5,
     as_json: Json = False,
 ) -> None:
     """Redis's load, route times and republishing for a large fleet, and for smaller ones."""

@@ -91,6 +91,8 @@ class Clustered:
             source.client.migrate("127.0.0.1", target.port, keys, 0, 10_000)
         for each in dict.fromkeys((target, source, *self.primaries)):
             _cluster(each, "SETSLOT", slot, "NODE", self._ids[target])
+        # A node that took a slot before it had heard of the last move could lose it to gossip.
+        _until(lambda: len(set(map(_epochs_known_to, self.primaries))) == 1)
 
     def reshard(self, limit: int) -> int:
         """Moves the slots of up to so many keys of each primary, and returns how many moved."""
@@ -150,6 +152,11 @@ def cpu_seconds(servers: Sequence[Server]) -> float:
 
 def _cluster(server: Server, *arguments: object) -> Any:
     return server.client.execute_command("CLUSTER", *arguments)
+
+
+def _epochs_known_to(server: Server) -> frozenset[tuple[bytes, bytes]]:
+    nodes = map(bytes.split, _cluster(server, "NODES").splitlines())
+    return frozenset((fields[0], fields[6]) for fields in nodes if b"master" in fields[2])
 
 
 def _until(condition: Callable[[], object]) -> None:

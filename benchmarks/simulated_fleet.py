@@ -28,8 +28,18 @@ NAME = "fleet"
 SYSTEM_BLOCKS = 96
 REQUEST_BLOCKS = 512
 SYSTEM_PROMPT = [7] * (SYSTEM_BLOCKS * BLOCK_SIZE)
-_TIMEOUTS = Timeouts(index_s=10)
 _PATIENCE_S = 240
+
+
+class _SharingOneCore(Timeouts):
+    """A shard may wait long for its turn at the interpreter, and must not count as dead for it."""
+
+    @property
+    def lapse_s(self) -> float:
+        return _PATIENCE_S
+
+
+_TIMEOUTS = _SharingOneCore(index_s=60)
 
 
 def conversation(shard: int, num_blocks: int) -> list[int]:
@@ -40,7 +50,12 @@ def conversation(shard: int, num_blocks: int) -> list[int]:
 class _Shard:
     def __init__(self, index: Index, record: ShardRecord, counters: Counters) -> None:
         self.record = record
-        self.publisher = Publisher(index, lambda: record, _TIMEOUTS, counters)
+
+        def describe() -> ShardRecord:
+            counters.add("heartbeats")
+            return record
+
+        self.publisher = Publisher(index, describe, _TIMEOUTS, counters)
         self.directory = Directory(index, time.monotonic)
         self.seeds: deque[int] = deque()
         """Of its conversations, oldest first."""
@@ -68,7 +83,6 @@ class SimulatedFleet:
         self._polls = Loop("poll", self._poll)
         self._polls.start(at_once=True)
         self._traffic: Loop | None = None
-        self._num_requests = 0
 
     def serve(self, count: int, num_shards: int | None = None) -> None:
         """Each request extends a conversation that another shard holds. Its shard asks the index

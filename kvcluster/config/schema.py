@@ -150,7 +150,7 @@ class Timeouts(_Section):
 
     @property
     def invalidation_s(self) -> float:
-        """The most that both rounds of an invalidation and its recording on disk can take."""
+        """The most that both rounds of an invalidation and one recording on disk can take."""
         return 2.5 * self.invalidate_s + 2 * self.lapse_s
 
     @model_validator(mode="after")
