@@ -23,6 +23,7 @@ from kvcluster.cli.main import Json
 from kvcluster.index.directory import Directory
 from kvcluster.index.opening import open_index
 
+_FLEET = "benchmarks.simulated_fleet.SimulatedFleet"
 _ROUTED_BLOCKS = REQUEST_BLOCKS // 2
 _BUSY_REQUESTS_PER_S = 32_000 / (REQUEST_BLOCKS // 2 * BLOCK_SIZE)
 """Of a GPU that prefills 32,000 tokens a second and does nothing else, with half of each cached."""
@@ -37,23 +38,26 @@ def run(num_shards: int, num_blocks: int, rate: float, seconds: float) -> Report
     cases = {
         "tenth": (10, Lone),
         "quarter": (4, Lone),
-        "lone": (1, Lone),
-        "cluster": (1, Clustered),
+        "whole": (1, Lone),
+        "cluster": (4, Clustered),
     }
+    sizes = {}
     for name, (divisor, kind) in cases.items():
         shards, blocks = max(num_shards // divisor, _BUSY_SHARDS), num_blocks // divisor
         print(f"{name}: {shards:,} shards with {blocks:,} blocks", file=sys.stderr)
         with contextlib.ExitStack() as stack:
             servers = kind(stack, logs := stack.enter_context(peers.log_folder()))
-            target, arguments = (
-                "benchmarks.simulated_fleet.SimulatedFleet",
-                (servers.url, shards, blocks),
-            )
-            fleet = stack.enter_context(Apart(target, arguments, logs / "fleet.log"))
+            fleet = stack.enter_context(Apart(_FLEET, (servers.url, shards, blocks), logs / "log"))
             fleet.call("counters")  # which returns once every shard has published
             cluster = stack.enter_context(kvcluster.connect(NAME, redis_url=servers.url))
             figures = _Trial(servers, fleet, cluster, shards).measure(rate, seconds)
+        report.settings[f"{name}_shards"] = sizes[name] = shards
         report.figures |= {f"{name}_{figure}": each for figure, each in figures.items()}
+    # A request costs a cluster more than a lone server, since each of its primaries is woken.
+    idle, request_us = (report.figures[f"cluster_redis_{e}"].median for e in ("idle", "request"))
+    load = num_shards * (idle / 100 / sizes["cluster"] + _BUSY_REQUESTS_PER_S * request_us / 1e6)
+    primaries = math.ceil(load / _PLANNED_LOAD)
+    report.figures["primaries_for_a_busy_fleet"] = Figure.of([primaries], "at half load")
     report.ratios["limit_vs_route"] = _ROUTE_LIMIT_MS / report.figures["quarter_route_cpu"].median
     return report
 
@@ -64,17 +68,18 @@ class _Trial:
     ) -> None:
         self._servers, self._fleet, self._cluster = servers, fleet, cluster
         self._num_shards, self._chance = num_shards, random.Random(0)
-        self._beat_s = 0.0
-        """What Redis spends for each heartbeat of an idle shard."""
         self._route_ms: list[float] = []
         self._route_cpu_ms: list[float] = []
 
     def measure(self, rate: float, seconds: float) -> dict[str, Figure]:
         self._route()
-        num_beats = self._num_beats()
-        idle_s = self._cpu_during(lambda: time.sleep(seconds))
-        self._beat_s = idle_s / max(self._num_beats() - num_beats, 1)
-        idle, request_s = idle_s / seconds, self._request_cost(seconds)
+        idle = self._cpu_during(lambda: time.sleep(seconds)) / seconds
+        self._fleet.call("hush", _BUSY_SHARDS)
+        request_s, membership_s = (
+            self._request_cost(seconds),
+            self._cpu_during(self._read_membership),
+        )
+        self._fleet.call("hush", self._num_shards)
         self._route_ms, self._route_cpu_ms = [], []
         before, began_at = self._fleet.call("counters"), time.monotonic()
         self._fleet.call("start_traffic", rate)
@@ -84,17 +89,14 @@ class _Trial:
         after, elapsed = self._fleet.call("counters"), time.monotonic() - began_at
         if after["hits"] < after["requests"] or after.get("index_rebuilds"):
             raise BenchmarkError(f"the fleet missed, or lost its entries: {after}")
-        busy_load = idle + self._num_shards * _BUSY_REQUESTS_PER_S * request_s
         memory = sum(each.client.info("memory")["used_memory"] for each in self._servers.primaries)
-        membership_s = self._beside_heartbeats(self._read_membership)
         began_at = time.monotonic()
-        republish_s = self._beside_heartbeats(self._republish)
+        republish_s = self._cpu_during(self._republish)
         single = {
             "redis_idle": (100 * idle, "% of a core"),
             "redis_at_rate": (100 * loaded, "% of a core"),
             "rate_reached": ((after["requests"] - before["requests"]) / elapsed, "a second"),
             "redis_request": (1e6 * request_s, "us"),
-            "primaries_if_busy": (math.ceil(busy_load / _PLANNED_LOAD), "at half load"),
             "redis_memory": (memory / 2**20, "MiB"),
             "whole_membership": (1e3 * membership_s, "ms of Redis"),
             "republish": (time.monotonic() - began_at, "s"),
@@ -115,7 +117,7 @@ class _Trial:
                 for _ in range(_BATCH):
                     self._cluster.lookup(self._request(REQUEST_BLOCKS)[1])
 
-        return self._beside_heartbeats(serve) / count
+        return self._cpu_during(serve) / count
 
     def _read_membership(self) -> None:
         with contextlib.closing(open_index(self._servers.url, NAME, 60)) as index:
@@ -128,13 +130,6 @@ class _Trial:
         self._fleet.call("await_rebuilds", self._num_shards)
         if self._num_keys() != num_keys:
             raise BenchmarkError(f"Redis had {num_keys} keys, and now has {self._num_keys()}")
-
-    def _beside_heartbeats(self, work: Callable[[], object]) -> float:
-        num_beats, cpu_s = self._num_beats(), self._cpu_during(work)
-        return cpu_s - self._beat_s * (self._num_beats() - num_beats)
-
-    def _num_beats(self) -> int:
-        return int(self._fleet.call("counters")["heartbeats"])
 
     def _num_keys(self) -> int:
         return sum(each.client.dbsize() for each in self._servers.primaries)

@@ -6,6 +6,7 @@ mail and its reads of stats, the sweep of void entries, and the engines' own con
 
 import itertools
 import random
+import threading
 import time
 from collections import deque
 from dataclasses import replace
@@ -50,9 +51,11 @@ def conversation(shard: int, num_blocks: int) -> list[int]:
 class _Shard:
     def __init__(self, index: Index, record: ShardRecord, counters: Counters) -> None:
         self.record = record
+        self.may_beat = threading.Event()
+        self.may_beat.set()
 
         def describe() -> ShardRecord:
-            counters.add("heartbeats")
+            self.may_beat.wait()
             return record
 
         self.publisher = Publisher(index, describe, _TIMEOUTS, counters)
@@ -101,6 +104,12 @@ class SimulatedFleet:
             shard.publisher.sync(wait=True)
             self._counters.add("requests")
 
+    def hush(self, num_awake: int) -> None:
+        """Holds up the heartbeats of all shards but so many, so that other costs show alone."""
+        for number, shard in enumerate(self._shards):
+            shard.may_beat.set() if number < num_awake else shard.may_beat.clear()
+        time.sleep(_TIMEOUTS.heartbeat_s)
+
     def start_traffic(self, rate: float) -> None:
         due = itertools.count(time.monotonic(), 1 / rate)
 
@@ -139,7 +148,7 @@ class SimulatedFleet:
     def _poll(self) -> float:
         """The shards share one copy of the membership, which each checks at every heartbeat."""
         began_at = time.monotonic()
-        for _ in range(-(-len(self._shards) // 16)):
+        for _ in range(sum(each.may_beat.is_set() for each in self._shards) // 16):
             self._directory.probe([])
         return max(began_at + _TIMEOUTS.heartbeat_s / 16 - time.monotonic(), 0)
 
