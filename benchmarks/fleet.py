@@ -74,14 +74,8 @@ class _Trial:
     def measure(self, rate: float, seconds: float) -> dict[str, Figure]:
         self._route()
         idle = self._cpu_during(lambda: time.sleep(seconds)) / seconds
-        self._fleet.call("hush", _BUSY_SHARDS)
-        request_s, membership_s = (
-            self._request_cost(seconds),
-            self._cpu_during(self._read_membership),
-        )
-        self._fleet.call("hush", self._num_shards)
         self._route_ms, self._route_cpu_ms = [], []
-        before, began_at = self._fleet.call("counters"), time.monotonic()
+        began_at = time.monotonic()
         self._fleet.call("start_traffic", rate)
         loaded = self._cpu_during(lambda: self._route_at(rate, seconds))
         loaded /= time.monotonic() - began_at
@@ -89,13 +83,18 @@ class _Trial:
         after, elapsed = self._fleet.call("counters"), time.monotonic() - began_at
         if after["hits"] < after["requests"] or after.get("index_rebuilds"):
             raise BenchmarkError(f"the fleet missed, or lost its entries: {after}")
+        # Only now, since the shards' heartbeats all come at once after a hush.
+        self._fleet.call("hush", _BUSY_SHARDS)
+        request_s = self._request_cost(seconds)
+        membership_s = self._cpu_during(self._read_membership)
+        self._fleet.call("hush", self._num_shards)
         memory = sum(each.client.info("memory")["used_memory"] for each in self._servers.primaries)
         began_at = time.monotonic()
         republish_s = self._cpu_during(self._republish)
         single = {
             "redis_idle": (100 * idle, "% of a core"),
             "redis_at_rate": (100 * loaded, "% of a core"),
-            "rate_reached": ((after["requests"] - before["requests"]) / elapsed, "a second"),
+            "rate_reached": (after["requests"] / elapsed, "a second"),
             "redis_request": (1e6 * request_s, "us"),
             "redis_memory": (memory / 2**20, "MiB"),
             "whole_membership": (1e3 * membership_s, "ms of Redis"),
