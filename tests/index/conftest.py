@@ -4,9 +4,10 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import redis
 
 from benchmarks.redis_servers import Clustered, Watched
-from kvcluster.errors import UnavailableError
+from kvcluster.errors import KVClusterError, UnavailableError
 from kvcluster.index.opening import open_index, redis_index, serve_index
 from kvcluster.index.redis.server import RedisServer
 from tests.builders import eventually
@@ -32,7 +33,12 @@ def failed_over(servers):
 @pytest.fixture(scope="session")
 def redis_cluster(tmp_path_factory):
     with contextlib.ExitStack() as stack:
-        yield Clustered(stack, tmp_path_factory.mktemp("cluster"))
+        try:
+            servers = Clustered(stack, tmp_path_factory.mktemp("cluster"))
+        except (KVClusterError, redis.RedisError):  # one of six free ports can be taken meanwhile
+            stack.close()
+            servers = Clustered(stack, tmp_path_factory.mktemp("cluster"))
+        yield servers
 
 
 @pytest.fixture(scope="session")
